@@ -1,0 +1,66 @@
+"""Hand a sweep's runs to Slurm as one job array."""
+
+import hashlib
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from benchmark.manifest import LOG, Job
+
+HEADER = """\
+#!/bin/bash
+#SBATCH --requeue
+#SBATCH --signal=B:USR1@60
+#SBATCH --open-mode=append
+#SBATCH --output=slurm-%A.log
+"""
+
+# A requeued task runs the same command, which resumes from the run's last checkpoint.
+SUPERVISOR = """\
+"${command[@]}" >>"$log" 2>&1 &
+trainer=$!
+trap 'kill -TERM $trainer' TERM                 # preempted, requeued or cancelled: let the trainer save
+trap 'out_of_time=1; kill -TERM $trainer' USR1  # a minute before the time limit
+while kill -0 $trainer 2>/dev/null; do wait $trainer; done  # a trapped signal cuts a wait short
+wait $trainer
+status=$?
+if [[ $out_of_time && $status == 143 ]]; then scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"; fi
+exit $status
+"""
+
+
+def batch_script(jobs: list[Job], out: Path) -> str:
+    """Array task i runs jobs[i]. The user's text appears only in quoted shell words, never in an #SBATCH line."""
+    cases = ""
+    for index, job in enumerate(jobs):
+        log = shlex.quote(str(out.resolve() / job.name / LOG))
+        cases += f"  {index}) log={log} command=({shlex.join(job.command(out))}) ;;\n"
+    enter = f"cd {shlex.quote(str(Path.cwd()))} || exit\n"
+    return f"{HEADER}{enter}case $SLURM_ARRAY_TASK_ID in\n{cases}esac\n{SUPERVISOR}"
+
+
+def job_name(out: Path) -> str:
+    return "sweep-" + hashlib.sha256(bytes(out.resolve())).hexdigest()[:8]
+
+
+def call(command: list[str], cwd: Path | None = None) -> str:
+    if not shutil.which(command[0]):
+        raise SystemExit(f"error: --slurm needs {command[0]} on the PATH. Run this on a login node, or drop --slurm.")
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    if result.returncode:
+        raise SystemExit(f"error: {command[0]} failed: {result.stderr.strip()}")
+    return result.stdout.strip()
+
+
+def refuse_if_queued(out: Path) -> None:
+    if queued := call(["squeue", "--me", "--noheader", "--format=%F", f"--name={job_name(out)}"]):
+        job_id = queued.split()[0]
+        raise SystemExit(f"error: {out} is still in the queue as job {job_id}. Wait for it, or `scancel {job_id}`.")
+
+
+def submit(jobs: list[Job], out: Path, workers: int | None, options: list[str]) -> str:
+    """Submit the array, with at most `workers` tasks running at a time, and return its job id."""
+    (out / "sweep.sbatch").write_text(batch_script(jobs, out))
+    array = f"--array=0-{len(jobs) - 1}" + (f"%{workers}" if workers else "")
+    return call(["sbatch", "--parsable", f"--job-name={job_name(out)}", array, *options, "sweep.sbatch"], cwd=out)

@@ -1,0 +1,182 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmark import slurm, sweep
+from benchmark.cores import share_cores, usable_cores
+from benchmark.manifest import read_manifest, read_summary
+
+TRAINER = str(Path(__file__).with_name("fake_trainer.py"))
+AWKWARD = "../a b/$(touch made);'%j\"\n#SBATCH"
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def flags(*extra):
+    return ["--script", TRAINER, "--env-ids", "Task-v0", "--out", "out", *extra]
+
+
+def folders(out="out"):
+    return [Path(out, job.name) for job in read_manifest(Path(out))]
+
+
+def starts(folder):
+    return len((folder / "latest.pt").read_text().split()) if (folder / "latest.pt").exists() else 0
+
+
+def wait_for_first_start():
+    deadline = time.monotonic() + 60
+    while not (folders() and starts(folders()[0])):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_every_combination_runs_once_and_a_variant_overrides_the_common_flags():
+    command = flags("--seeds", "1", "2", "--variant", "a=", "--variant", "b=--note 'b 2'", "--", "--note", "common")
+    assert sweep.main(command) == 0
+    seen = {(args["seed"], args["note"]) for args in (read_summary(folder)["args"] for folder in folders())}
+    assert seen == {("1", "common"), ("2", "common"), ("1", "b 2"), ("2", "b 2")}
+    assert sweep.main(command) == 0
+    assert [starts(folder) for folder in folders()] == [1, 1, 1, 1]
+
+
+def test_a_later_sweep_adds_to_the_manifest():
+    sweep.main(flags("--seeds", "1"))
+    sweep.main(flags("--seeds", "2"))
+    assert [job.seed for job in read_manifest(Path("out"))] == [1, 2]
+
+
+def test_a_failed_run_is_listed_and_may_be_retried_with_other_flags(capsys):
+    assert sweep.main(flags("--seeds", "1", "2", "--", "--fail-seed", "1")) == 1
+    errors = capsys.readouterr().err
+    assert "__1/log.txt" in errors and "this seed is unlucky" in errors and "__2" not in errors
+    assert read_summary(folders()[1])["status"] == "finished"
+    assert sweep.main(flags("--seeds", "1")) == 0
+
+
+def test_a_run_trained_with_other_flags_is_not_taken_for_finished():
+    sweep.main(flags("--seeds", "1", "--", "--note", "old"))
+    with pytest.raises(SystemExit, match=r"--note old.*--note new"):
+        sweep.main(flags("--seeds", "1", "--", "--note", "new"))
+    Path("out/sweep.json").unlink()
+    with pytest.raises(SystemExit, match="not on record"):
+        sweep.main(flags("--seeds", "1", "--", "--note", "new"))
+
+
+@pytest.mark.parametrize(
+    ("cores", "workers", "shares"),
+    [([0, 1, 4, 5, 6], 2, [[0, 1], [4, 5, 6]]), ([0, 1], 1, [[0, 1]]), ([2, 3], 4, [[2], [2], [3], [3]])],
+)
+def test_cores_are_shared_out(cores, workers, shares):
+    assert share_cores(cores, workers) == shares
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(usable_cores()) < 2, reason="needs affinity, 2 cores")
+def test_parallel_runs_are_pinned_to_different_cores():
+    before = usable_cores()
+    sweep.main(flags("--seeds", "1", "2", "--workers", "2"))
+    first, second = (read_summary(folder)["cores"] for folder in folders())
+    assert first + second == before == usable_cores()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_lets_runs_save_and_the_same_command_resumes(number):
+    command = flags("--seeds", "1", "2", "--workers", "1", "--", "--hang-until", "go")
+    process = subprocess.Popen(
+        [sys.executable, sweep.__file__, *command], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
+    try:
+        wait_for_first_start()
+        process.send_signal(number)
+        assert process.wait(60) == 128 + number
+        assert [read_summary(folder).get("status") for folder in folders()] == ["interrupted", None]
+    finally:
+        Path("go").touch()
+    assert sweep.main(command) == 0
+    assert [starts(folder) for folder in folders()] == [2, 1]
+
+
+def test_names_stay_inside_the_sweep_folder():
+    assert sweep.main(flags("--env-ids", "pkg.mod:ns/Env-v0", "--seeds", "1", "--variant", f"{AWKWARD}=")) == 0
+    assert os.listdir() == ["out"]
+    assert {folder.resolve().parent for folder in folders()} == {Path("out").resolve()}
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (["--variant", "nameless"], "NAME="),
+        (["--variant", "a='open"], "No closing quotation"),
+        (["--variant", "a=", "a=--note 1"], "share the folder"),
+        (["--script", "absent.py"], "--script absent.py"),
+        (["--workers", "0"], "--workers 0"),
+        (["--gamma", "0.9"], "go after `--`"),
+        (["--", "--run_dir=x"], "Use --out"),
+        (["--sbatch=-c 4"], "needs --slurm"),
+        (["--slurm"], "--slurm needs squeue"),
+    ],
+)
+def test_bad_input_is_named_before_anything_is_written(extra, message, capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(SystemExit) as stop:
+        sweep.main(flags(*extra))
+    assert message in str(stop.value) + capsys.readouterr().err
+    assert os.listdir() == []
+
+
+@pytest.fixture
+def slurm_calls(tmp_path, monkeypatch):
+    """Puts Slurm commands on the PATH that only record their arguments, and returns a reader for them."""
+    tools = tmp_path / "bin"
+    tools.mkdir()
+    for name in ("sbatch", "squeue", "scontrol"):
+        (tools / name).write_text('#!/bin/sh\necho "$@" > "$0.args"\ncat "$0.reply" 2>/dev/null || true\n')
+        (tools / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tools}{os.pathsep}{os.environ['PATH']}")
+    return lambda name: (tools / f"{name}.args").read_text().split()
+
+
+def array_task(index, out="out"):
+    task = {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": str(index)}
+    return subprocess.Popen(["bash", "sweep.sbatch"], cwd=out, env=os.environ | task)
+
+
+def test_slurm_gets_the_unfinished_runs_and_the_users_text_verbatim(slurm_calls):
+    out = "it's $HOME %j"
+    command = flags("--out", out, "--variant", f"{AWKWARD}=")
+    sweep.main([*command, "--seeds", "1", "--", "--note", AWKWARD])
+    assert sweep.main([*command, "--slurm", "--workers", "5", "--sbatch=-c 4", "--", "--note", AWKWARD]) == 0
+    assert slurm_calls("sbatch")[-4:] == ["--array=0-1%5", "-c", "4", "sweep.sbatch"]
+    assert array_task(1, out).wait(60) == 0
+    assert [starts(folder) for folder in folders(out)] == [1, 0, 1]
+    assert read_summary(folders(out)[2])["args"]["note"] == AWKWARD
+    assert not list(Path().rglob("made"))
+
+
+@pytest.mark.parametrize(("number", "requeues"), [(signal.SIGUSR1, True), (signal.SIGTERM, False)])
+def test_an_array_task_saves_when_signalled_and_requeues_itself_at_the_time_limit(slurm_calls, number, requeues):
+    sweep.main(flags("--seeds", "1", "--slurm", "--", "--hang-until", "go"))
+    task = array_task(0)
+    try:
+        wait_for_first_start()
+        task.send_signal(number)
+        assert task.wait(60) == 143
+    finally:
+        Path("go").touch()
+    assert read_summary(folders()[0])["status"] == "interrupted"
+    assert slurm_calls("scontrol") == ["requeue", "7_0"] if requeues else not Path("bin/scontrol.args").exists()
+
+
+def test_a_sweep_that_is_still_queued_is_not_submitted_twice(slurm_calls):
+    Path("bin/squeue.reply").write_text("41\n")
+    with pytest.raises(SystemExit, match="scancel 41"):
+        sweep.main(flags("--slurm"))
+    assert f"--name={slurm.job_name(Path('out'))}" in slurm_calls("squeue")
