@@ -44,14 +44,15 @@ def synthetic_walk(env_id: str) -> dict[str, Any]:
             cycle[:, model.joint(f"left_{hinge}").qposadr[0]] = curve(percent + 50) * (-1 if "_x" in hinge else 1)
 
     data = mujoco.MjData(model)
-    soles = np.empty((FRAMES_PER_CYCLE, 2, 2, 3))  # frame, right or left, heel or toe, xyz
+    soles = np.empty((FRAMES_PER_CYCLE, 4, 3))  # heel and toe of each foot
     for frame, pose in enumerate(cycle):
         data.qpos[:] = pose
         mujoco.mj_kinematics(model, data)
         for side, foot in enumerate(("right_foot", "left_foot")):
             corners = model.geom(foot).size * [[-1, 0, -1], [1, 0, -1]]
-            soles[frame, side] = data.geom(foot).xpos + corners @ data.geom(foot).xmat.reshape(3, 3).T
-    soles = soles.reshape(FRAMES_PER_CYCLE, 4, 3)
+            soles[frame, 2 * side : 2 * side + 2] = (
+                data.geom(foot).xpos + corners @ data.geom(foot).xmat.reshape(3, 3).T
+            )
 
     # The root moves forward as fast as the lowest corners move back, and down until they touch.
     lowest = soles[..., 2].min(1)

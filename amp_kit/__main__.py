@@ -1,0 +1,90 @@
+"""Motion tools for AMP: `python -m amp_kit COMMAND --help`."""
+
+import ctypes.util
+import os
+import sys
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from amp_kit.errors import KitError
+
+# The commands import MuJoCo themselves, because it picks its renderer on import and `main` chooses that first.
+
+
+def convert(
+    source: str,
+    out: Path,
+    /,
+    env_id: str = "amp_kit:Humanoid2D-v0",
+    env_kwargs: str = "{}",
+    mapping: Path | None = None,
+    start: float = 0.0,
+    end: float | None = None,
+    mirror: bool = False,
+    up: Literal["x", "y", "z", "neg-x", "neg-y", "neg-z"] | None = None,
+) -> None:
+    """Turn a motion-capture file into a clip for one environment.
+
+    Args:
+        source: a BVH, DeepMimic, Isaac Lab, amp-rsl-rl or GMR file, or deepmimic:NAME for a clip in pybullet
+        out: the .npz to write
+        env_id: the MuJoCo environment whose body plays the clip; also module:Env-v0
+        env_kwargs: a JSON object of arguments for the environment
+        mapping: a JSON file that gives the source's name for each joint that is not recognized
+        start: drop what comes before this many seconds
+        end: drop what comes after this many seconds
+        mirror: exchange left and right
+        up: a BVH file's up axis; detected if unset
+    """
+    from amp_kit.clip import save_clip
+    from amp_kit.convert import convert_motion
+    from amp_kit.envs import make_env
+    from amp_kit.joint_names import read_mapping
+
+    if out.suffix != ".npz" or out.resolve() == Path(source).resolve():
+        raise KitError(f"the output {out} must end in .npz and differ from the source")
+    model = make_env(env_id, env_kwargs).model
+    result = convert_motion(source, model, read_mapping(mapping) if mapping else None, start, end, mirror, up)
+    save_clip(out, model, result.qpos, result.fps)
+    print(*result.notes, f"wrote {out}", sep="\n")
+
+
+def preview(
+    clip: Path, /, env_id: str = "amp_kit:Humanoid2D-v0", env_kwargs: str = "{}", video: Path | None = None
+) -> None:
+    """Film a clip on the body, and list where it breaks joint limits or sinks into the floor.
+
+    Args:
+        clip: a motion file with qpos
+        env_id: the MuJoCo environment whose body plays the clip; also module:Env-v0
+        env_kwargs: a JSON object of arguments for the environment
+        video: the .mp4 or .gif to write; unset, an .mp4 beside the clip
+    """
+    import ppo_amp
+    from amp_kit.envs import make_env
+    from amp_kit.preview import find_problems, write_video
+
+    env = make_env(env_id, env_kwargs)
+    try:
+        qpos = ppo_amp.load_motion(str(clip), env.model, env.dt)  # exactly what the trainer will see
+    except ppo_amp.UserError as error:
+        raise KitError(str(error)) from None
+    print(*find_problems(env.model, qpos, 1 / env.dt) or ["no limit violations and no floor penetration"], sep="\n")
+    video = video or clip.with_suffix(".mp4")
+    write_video(video, env.model, qpos, 1 / env.dt)
+    print(f"wrote {video}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    if sys.platform == "linux" and not os.environ.get("DISPLAY") and ctypes.util.find_library("EGL"):
+        os.environ.setdefault("MUJOCO_GL", "egl")
+    try:
+        tyro.extras.subcommand_cli_from_dict({"convert": convert, "preview": preview}, prog="amp_kit", args=argv)
+    except KitError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""From a motion-capture file to a clip for one model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from amp_kit.bones import body_motion
+from amp_kit.edits import drop_repeats, mirror_qpos, trim
+from amp_kit.errors import KitError
+from amp_kit.motion import JointMotion
+from amp_kit.preview import find_problems
+from amp_kit.readers import locate, read_bytes, read_motion
+from amp_kit.readers.bvh import Skeleton
+from amp_kit.retarget import is_humanoid, retarget
+from amp_kit.robot import map_joints
+
+
+@dataclass(frozen=True)
+class Conversion:
+    fps: float
+    qpos: np.ndarray  # (T, nq)
+    notes: list[str]  # what was detected, what was changed and what error remains, for people
+    errors: dict[str, float]  # of a retargeting, as `retarget` gives them
+
+
+def convert_motion(
+    source: str,
+    model: mujoco.MjModel,
+    mapping: dict[str, Any] | None = None,
+    start: float = 0.0,
+    end: float | None = None,
+    mirror: bool = False,
+    up: str | None = None,
+) -> Conversion:
+    """Reads a file or `deepmimic:NAME` and puts it on the model. Raises KitError for whatever is wrong with it."""
+    notes: list[str] = []
+    errors: dict[str, float] = {}
+    human = is_humanoid(model)
+    try:
+        motion = read_motion(read_bytes(locate(source)), human, notes)
+        if not human and not isinstance(motion, JointMotion):
+            raise KitError("BVH and DeepMimic clips go onto amp_kit:Humanoid2D-v0 or amp_kit:Humanoid3D-v0 only")
+        if isinstance(motion, Skeleton):
+            motion = body_motion(motion, mapping or {}, up, notes)
+        elif up:
+            raise KitError("--up is for BVH files; this format has a fixed up axis")
+        elif mapping and not isinstance(motion, JointMotion):
+            raise KitError("--mapping is not needed for this file, whose joints are fixed")
+        if isinstance(motion, JointMotion):
+            motion = trim(drop_repeats(motion, notes), start, end)
+            qpos = map_joints(motion, model, mapping or {}, notes)
+        else:
+            motion = trim(drop_repeats(motion, notes), start, end)
+            qpos, errors = retarget(motion, model, notes)
+        if mirror:
+            qpos = mirror_qpos(model, qpos)
+            notes.append("mirrored: left and right are exchanged")
+    except KitError as error:
+        raise KitError(f"{source}: {error}") from None
+    if isinstance(motion, JointMotion):
+        notes += find_problems(model, qpos, motion.fps) or ["no limit violations and no floor penetration"]
+    seconds = (len(qpos) - 1) / motion.fps
+    speed = np.linalg.norm(np.diff(motion.root[:, :2], axis=0), axis=1).sum() / seconds
+    notes.append(f"clip: {len(qpos)} frames at {motion.fps:g} fps, {seconds:.2f} s, mean speed {speed:.2f} m/s")
+    return Conversion(motion.fps, qpos, notes, errors)

@@ -1,0 +1,56 @@
+"""Changes to a clip's timing and handedness: doubled frames, trimming and mirroring."""
+
+import mujoco
+import numpy as np
+
+from amp_kit.errors import KitError
+from amp_kit.motion import Motion, take
+
+MIRROR = np.array([1, -1, 1])
+
+
+def drop_repeats(motion: Motion, notes: list[str]) -> Motion:
+    """Keeps one of each frame in a recording that holds every frame twice, or more often."""
+    track = np.c_[motion.root, motion.pose.reshape(len(motion.root), -1)]
+    changes = np.flatnonzero(np.abs(np.diff(track, axis=0)).max(1) > 1e-9)
+    gaps = np.diff(changes)
+    repeats = int(np.gcd.reduce(gaps)) if len(gaps) >= 3 else 1
+    if repeats == 1 or np.median(gaps) != repeats or motion.fps / repeats < 10:
+        return motion
+    notes.append(f"dropped: repeated frames (each is held {repeats} times), which leaves {motion.fps / repeats:g} fps")
+    return take(motion, slice(int(changes[0]) % repeats, None, repeats))
+
+
+def trim(motion: Motion, start: float, end: float | None) -> Motion:
+    """The frames from `start` to `end` seconds."""
+    times = np.arange(len(motion.root)) / motion.fps
+    kept = np.flatnonzero((times >= start - 1e-9) & (times <= (np.inf if end is None else end) + 1e-9))
+    if start < 0 or len(kept) < 2:
+        span = f"--start {start:g}" + ("" if end is None else f" and --end {end:g}")
+        raise KitError(f"with {span}, two frames must remain of a clip that runs from 0 to {times[-1]:.2f} s")
+    return take(motion, slice(kept[0], kept[-1] + 1))
+
+
+def mirror_qpos(model: mujoco.MjModel, qpos: np.ndarray) -> np.ndarray:
+    """The clip with left and right exchanged. Joints are paired by their places and axes at rest, not by name."""
+    data = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, data)
+    anchors = data.xanchor - data.xanchor[:1] * [0, 1, 0]
+    mirrored = qpos.copy()
+    for joint, (kind, address) in enumerate(zip(model.jnt_type, model.jnt_qposadr, strict=True)):
+        if kind == mujoco.mjtJoint.mjJNT_FREE.value:
+            mirrored[:, address : address + 7] *= [1, -1, 1, 1, -1, 1, -1]
+            continue
+        if kind == mujoco.mjtJoint.mjJNT_BALL.value:
+            continue  # a converted clip holds these at rest
+        axis = data.xaxis[joint] * (MIRROR if kind == mujoco.mjtJoint.mjJNT_SLIDE.value else -MIRROR)
+        alignment = data.xaxis @ axis
+        distance = np.linalg.norm(anchors - anchors[joint] * MIRROR, axis=1)
+        distance[(model.jnt_type != kind) | (np.abs(alignment) < 0.98)] = np.inf
+        distance[joint] += 1e-6  # a planar robot's two legs may lie at one place
+        twin = int(distance.argmin())
+        if distance[twin] > 0.03:
+            raise KitError(f"--mirror needs a model that is symmetric in Y, and {model.joint(joint).name} has no twin")
+        other = model.jnt_qposadr[twin]
+        mirrored[:, address] = model.qpos0[address] + np.sign(alignment[twin]) * (qpos[:, other] - model.qpos0[other])
+    return mirrored

@@ -1,0 +1,55 @@
+"""Reads a motion file of any supported format, telling the formats apart by content."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+from amp_kit.errors import KitError
+from amp_kit.motion import MAX_BYTES, BodyMotion, JointMotion
+from amp_kit.readers.bvh import Skeleton, read_bvh
+from amp_kit.readers.deepmimic import read_deepmimic
+from amp_kit.readers.isaaclab import read_isaaclab
+from amp_kit.readers.pickled import read_pickled
+
+
+def locate(source: str) -> Path:
+    """The file itself, or for `deepmimic:NAME` that humanoid clip in the installed pybullet package."""
+    if not source.startswith("deepmimic:"):
+        return Path(source).expanduser()
+    package = importlib.util.find_spec("pybullet_data")
+    if package is None or package.origin is None:
+        raise KitError("DeepMimic's clips come with pybullet: install the `mocap` extra, or `pip install pybullet`")
+    folder = Path(package.origin).parent / "data" / "motions"
+    paths = [*folder.glob("humanoid3d_*.txt"), *folder.glob("walker/*.txt")]
+    clips = {path.stem.removeprefix("humanoid3d_"): path for path in paths}
+    if (name := source.removeprefix("deepmimic:")) not in clips:
+        raise KitError(f"pybullet has no such clip; it has {', '.join(sorted(clips))}")
+    return clips[name]
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise KitError(f"cannot read the file: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise KitError(f"the file is larger than the limit of {MAX_BYTES >> 20} MB: split the recording")
+    return content
+
+
+def read_motion(content: bytes, human: bool, notes: list[str]) -> Skeleton | BodyMotion | JointMotion:
+    """What a file holds. `human` says that the target is the humanoid. What was detected is appended to `notes`."""
+    if content.startswith(b"PK"):
+        return read_isaaclab(content, human, notes)
+    if content.startswith((b"\x93NUMPY", b"\x80", b"(d", b"}q")):
+        return read_pickled(content, notes)
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    if text.lstrip().startswith("{"):
+        return read_deepmimic(text, notes)
+    if "hierarchy" in text[:4096].lower():
+        return read_bvh(text, notes)
+    raise KitError(
+        f"the file {'starts with ' + repr(text[:30]) if text else 'is empty'}, so it is none of the formats read: "
+        "BVH, DeepMimic JSON, Isaac Lab npz, amp-rsl-rl npy, GMR pkl"
+    )

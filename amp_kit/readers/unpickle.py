@@ -1,0 +1,111 @@
+"""An unpickler for arrays and plain data.
+
+A pickle gets no real class or function, not even NumPy's, whose constructors can be made to read raw memory as
+objects. It gets inert records of the calls that it asks for, and arrays are built from those afterwards.
+"""
+
+import io
+import math
+import pickle
+import pickletools
+import re
+from typing import Any
+
+import numpy as np
+
+from amp_kit.errors import KitError
+
+ALLOWED = re.compile(
+    r"numpy (ndarray|dtype)|numpy\._?core\.(multiarray (_reconstruct|scalar)|numeric _frombuffer)"
+    r"|_codecs encode|(builtins|__builtin__) bytes"
+)
+MAX_DEPTH = 8
+
+
+class Call:
+    """A call that a pickle asked for, and the state that it gave the result."""
+
+    name = ""
+    state: Any = None
+
+    def __init__(self, *args: Any):
+        self.args = args
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return lambda: {}
+        if not ALLOWED.fullmatch(f"{module} {name}"):
+            raise KitError(f"the pickle asks for {module}.{name}, and only arrays and plain data are allowed")
+        return type(name, (Call,), {"name": name})
+
+
+def as_bytes(value: Any) -> bytes:
+    if isinstance(value, Call):  # protocols 0 to 2 store bytes as text
+        value = value.args[0] if value.args else b""
+    return value.encode("latin-1") if isinstance(value, str) else bytes(memoryview(value))
+
+
+def as_array(dtype: Call, shape: tuple[int, ...], fortran: bool, content: Any) -> Any:
+    """An array of numbers or text. For one of objects, the list of its rows, or its only item if it has no axes."""
+    code, order = dtype.args[0], dtype.state[1]
+    if not re.fullmatch(r"[<>|=][biufSUO]\d{1,4}", order + code):
+        raise KitError(f"the pickle holds an array of type {code!r:.20}, which is neither numbers nor text")
+    if code[0] == "O":
+        rows = list(content)
+        for size in reversed(shape[1:]):
+            rows = [rows[i : i + size] for i in range(0, len(rows), size)]
+        return rows if shape else rows[0]
+    array = np.frombuffer(as_bytes(content), order + code)
+    if code[0] == "U" and array.view(order + "u4").max(initial=0) > 0x10FFFF:
+        raise KitError("the pickle holds text that is not Unicode")
+    return array.reshape(shape, order="F" if fortran else "C")
+
+
+def build(call: Call) -> Any:
+    if call.name == "_reconstruct":
+        _, shape, dtype, fortran, content = call.state
+        return as_array(dtype, shape, fortran, content)
+    if call.name == "_frombuffer":
+        content, dtype, shape, order = call.args
+        return as_array(dtype, shape, order == "F", content)
+    if call.name == "scalar":
+        return as_array(call.args[0], (), False, call.args[1]).item()
+    if call.name in ("encode", "bytes"):
+        return as_bytes(call)
+    raise KitError(f"the pickle holds a bare {call.name}, and only arrays and plain data are allowed")
+
+
+def load_plain(content: bytes) -> Any:
+    """Unpickles dicts, lists, numbers, text and NumPy arrays of them. Tuples come back as lists."""
+    budget = 4 * len(content) + 1_000_000  # shared references must not unfold into far more than the file holds
+
+    def resolve(value: Any, depth: int) -> Any:
+        nonlocal budget
+        value = build(value) if isinstance(value, Call) else value
+        budget -= 1 + (math.prod(value.shape) if isinstance(value, np.ndarray) else 0)
+        budget -= len(value) if isinstance(value, str | bytes) else 0
+        if budget < 0 or depth > MAX_DEPTH:
+            raise KitError("the pickle is nested too deeply, or repeats itself without end")
+        if isinstance(value, dict):
+            return {resolve(key, depth + 1): resolve(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [resolve(item, depth + 1) for item in value]
+        if value is None or isinstance(value, int | float | str | bytes | np.ndarray):
+            return value
+        raise KitError(f"the pickle holds a {type(value).__name__}, and only arrays and plain data are allowed")
+
+    try:
+        # The unpickler allocates what lengths and memo indices ask for; a dry run holds both to the file's size.
+        for opcode, argument, _ in pickletools.genops(content):
+            if opcode.name.endswith("PUT") and int(argument or 0) > len(content):
+                raise ValueError("memo index out of range")
+        return resolve(PlainUnpickler(io.BytesIO(content), encoding="latin-1").load(), 0)
+    except KitError:
+        raise
+    except Exception as error:  # a damaged pickle can raise anything
+        raise KitError(f"the pickle is cut off or damaged ({error!s:.100})") from None

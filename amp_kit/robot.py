@@ -1,0 +1,122 @@
+"""Puts a robot's motion on any MuJoCo model, joint by joint."""
+
+from typing import Any
+
+import mujoco
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from amp_kit.clip import joint_names
+from amp_kit.errors import KitError
+from amp_kit.geometry import inverse, start_at_origin, straighten
+from amp_kit.hinges import closed_form, fit_hinges
+from amp_kit.motion import JointMotion
+from amp_kit.retarget import quaternion_track
+
+FREE, BALL, SLIDE, HINGE = range(4)  # mujoco.mjtJoint
+
+
+def root_joints(model: mujoco.MjModel) -> list[int]:
+    """The joints of the first moving body if they let it travel: a free joint, or a planar robot's undriven slides."""
+    driven = model.actuator_trnid[model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT.value, 0]
+    joints = [j for j in range(model.njnt) if model.jnt_bodyid[j] == model.jnt_bodyid[0] and j not in driven]
+    return joints if any(model.jnt_type[j] in (FREE, SLIDE) for j in joints) else []
+
+
+def match_columns(motion: JointMotion, names: list[str], mapping: dict[str, Any], notes: list[str]) -> list[int | None]:
+    """The file's column for each of the model's joints; None where the mapping holds one still."""
+    width = motion.pose.shape[1]
+    if unknown := [key for key in mapping if key not in names]:
+        raise KitError(f"--mapping has the key {unknown[0]!r}, but the model's joints are {', '.join(names)}")
+    if motion.names is None and not mapping:
+        if width != len(names):
+            raise KitError(
+                f"the file has {width} unnamed columns and the model {len(names)} joints below its root "
+                f"({', '.join(names)}): give each joint's column number with --mapping"
+            )
+        notes.append("joints: the file names none, so its columns are taken in the model's order")
+        return list(range(width))
+    known: dict[Any, int | None] = {None: None, **{i: i for i in range(width)}}
+    known |= {name: i for i, name in enumerate(motion.names or [])}
+    if missing := [name for name in names if mapping.get(name, name) not in known]:
+        has = ", ".join(motion.names[:200]) if motion.names else f"the unnamed columns 0 to {width - 1}"
+        raise KitError(
+            f"the file has no column for the model's {', '.join(missing)}; it has {has}. "
+            "Give each a name, a column number, or null to hold it still, with --mapping"
+        )
+    columns = [known[mapping.get(name, name)] for name in names]
+    unused = [motion.names[i] if motion.names else str(i) for i in range(width) if i not in columns]
+    notes.append(f"joints: {sum(column is not None for column in columns)} matched")
+    if unused:
+        notes.append(f"not used: {', '.join(unused[:200])}")
+    return columns
+
+
+def unfold_exponential_maps(
+    motion: JointMotion, model: mujoco.MjModel, columns: dict[int, int], qpos: np.ndarray
+) -> None:
+    """Replaces each NAME_x, NAME_y, NAME_z rotation vector in `qpos` by the angles of the model's hinges for it."""
+    names = motion.names or []
+    for stem in (name[:-2] for name in names if name.endswith("_x")):
+        triple = [names.index(f"{stem}_{axis}") for axis in "xyz" if f"{stem}_{axis}" in names]
+        joints = [joint for joint, column in columns.items() if column in triple]
+        if len(triple) < 3 or not joints:
+            continue
+        directions = model.jnt_axis[joints]
+        axes = "".join("xyz"[i] for i in np.abs(directions).argmax(1))
+        if len(joints) == 2 or len(set(axes)) < len(axes) or np.abs(directions).max(1).min() < 0.99:
+            raise KitError(f"{stem} is a ball joint in the file: the model needs 1 or 3 hinges along X, Y or Z for it")
+        signs = np.sign(directions.sum(1))
+        limits = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-np.pi, np.pi]) * signs[:, None]
+        target = Rotation.from_rotvec(motion.pose[:, triple]).as_matrix()
+        qpos[:, model.jnt_qposadr[joints]] = signs * fit_hinges(target, axes, np.sort(limits), motion.fps, np.ones(3))
+
+
+def place_root(motion: JointMotion, model: mujoco.MjModel, joints: list[int], qpos: np.ndarray) -> None:
+    """Fills in the root's joints, with the path starting at the origin along +X."""
+    data = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, data)
+    body = model.jnt_bodyid[0]
+    rest = data.xmat[body].reshape(3, 3)
+    turn = motion.turn @ inverse(rest)
+    slides, hinges = ([j for j in joints if model.jnt_type[j] == kind] for kind in (SLIDE, HINGE))
+    planar = len(slides) > 0 and np.abs(data.xaxis[slides, 1]).max() < 0.5
+    root, back = (straighten if planar else start_at_origin)(motion.root, turn, motion.fps)
+    if model.jnt_type[joints[0]] == FREE:
+        qpos[:, :7] = np.c_[root, quaternion_track(back @ motion.turn)]
+        return
+    qpos[:, model.jnt_qposadr[slides]] += (root - data.xpos[body] * [0, 0, 1]) @ data.xaxis[slides].T
+    axes = "".join("xyz"[i] for i in np.abs(data.xaxis[hinges]).argmax(1))
+    if len(slides) + len(hinges) < len(joints) or len(set(axes)) != len(axes) or len(axes) == 2:
+        raise KitError("the model's root must be a free joint, or slides with one or three hinges along X, Y and Z")
+    if hinges:
+        angles = closed_form(back @ turn, axes, np.full((len(axes), 2), np.inf), np.ones(3))
+        qpos[:, model.jnt_qposadr[hinges]] += angles * np.sign(data.xaxis[hinges].sum(1))
+
+
+def map_joints(motion: JointMotion, model: mujoco.MjModel, mapping: dict[str, Any], notes: list[str]) -> np.ndarray:
+    names, root = joint_names(model), root_joints(model)
+    joints = [j for j in range(model.njnt) if j not in root]
+    keys = [names[j] or f"#{j}" for j in joints]
+    columns = {j: c for j, c in zip(joints, match_columns(motion, keys, mapping, notes), strict=True) if c is not None}
+    qpos = np.tile(model.qpos0, (len(motion.pose), 1))
+    for joint, column in columns.items():
+        if model.jnt_type[joint] in (FREE, BALL):
+            raise KitError(f"{names[joint]} is a ball or free joint, which one column cannot drive: map it to null")
+        values = qpos[:, model.jnt_qposadr[joint]] = motion.pose[:, column]
+        if model.jnt_type[joint] == HINGE and model.jnt_limited[joint]:
+            peak = np.abs(values).max()
+            if peak > max(2 * np.pi, 2 * np.abs(model.jnt_range[joint]).max()):
+                raise KitError(f"{names[joint]} reaches {peak:.4g}, which cannot be radians: is the file in degrees?")
+    if motion.exponential:
+        unfold_exponential_maps(motion, model, columns, qpos)
+        notes.append("joints: the _x, _y, _z exponential maps were turned into hinge angles")
+    if root:
+        place_root(motion, model, root, qpos)
+        data = mujoco.MjData(model)
+        mujoco.mj_kinematics(model, data)
+        if (motion.turn[:, 2] @ data.xmat[model.jnt_bodyid[0], 6:]).mean() < 0:
+            notes.append("warning: the root is mostly upside down: are the file's quaternions in the format's order?")
+    else:
+        notes.append("root: the model is fixed to the world, so the file's root is not used")
+    return qpos
