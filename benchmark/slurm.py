@@ -13,7 +13,6 @@ HEADER = """\
 #SBATCH --requeue
 #SBATCH --signal=B:USR1@60
 #SBATCH --open-mode=append
-#SBATCH --output=slurm-%A.log
 """
 
 # A requeued task runs the same command, which resumes from the run's last checkpoint.
@@ -44,10 +43,10 @@ def job_name(out: Path) -> str:
     return "sweep-" + hashlib.sha256(bytes(out.resolve())).hexdigest()[:8]
 
 
-def call(command: list[str], cwd: Path | None = None) -> str:
+def call(command: list[str]) -> str:
     if not shutil.which(command[0]):
         raise SystemExit(f"error: --slurm needs {command[0]} on the PATH. Run this on a login node, or drop --slurm.")
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise SystemExit(f"error: {command[0]} failed: {result.stderr.strip()}")
     return result.stdout.strip()
@@ -61,6 +60,10 @@ def refuse_if_queued(out: Path) -> None:
 
 def submit(jobs: list[Job], out: Path, workers: int | None, options: list[str]) -> str:
     """Submit the array, with at most `workers` tasks running at a time, and return its job id."""
-    (out / "sweep.sbatch").write_text(batch_script(jobs, out))
-    array = f"--array=0-{len(jobs) - 1}" + (f"%{workers}" if workers else "")
-    return call(["sbatch", "--parsable", f"--job-name={job_name(out)}", array, *options, "sweep.sbatch"], cwd=out)
+    script = out.resolve() / "sweep.sbatch"
+    script.write_text(batch_script(jobs, out))
+    array = f"0-{len(jobs) - 1}" + (f"%{workers}" if workers else "")
+    folder = str(script.parent).replace("%", "%%")  # --output is a pattern, and one that cannot spell a backslash
+    messages = "/dev/null" if "\\" in folder else f"{folder}/slurm-%A.log"
+    ours = [f"--job-name={job_name(out)}", f"--output={messages}", f"--array={array}"]
+    return call(["sbatch", "--parsable", *ours, *options, str(script)])

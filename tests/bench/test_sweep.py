@@ -138,10 +138,10 @@ def slurm_calls(tmp_path, monkeypatch):
     tools = tmp_path / "bin"
     tools.mkdir()
     for name in ("sbatch", "squeue", "scontrol"):
-        (tools / name).write_text('#!/bin/sh\necho "$@" > "$0.args"\ncat "$0.reply" 2>/dev/null || true\n')
+        (tools / name).write_text('#!/bin/sh\nprintf "%s\\n" "$@" > "$0.args"\ncat "$0.reply" 2>/dev/null || true\n')
         (tools / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tools}{os.pathsep}{os.environ['PATH']}")
-    return lambda name: (tools / f"{name}.args").read_text().split()
+    return lambda name: (tools / f"{name}.args").read_text().splitlines()
 
 
 def array_task(index, out="out"):
@@ -154,7 +154,8 @@ def test_slurm_gets_the_unfinished_runs_and_the_users_text_verbatim(slurm_calls)
     command = flags("--out", out, "--variant", f"{AWKWARD}=")
     sweep.main([*command, "--seeds", "1", "--", "--note", AWKWARD])
     assert sweep.main([*command, "--slurm", "--workers", "5", "--sbatch=-c 4", "--", "--note", AWKWARD]) == 0
-    assert slurm_calls("sbatch")[-4:] == ["--array=0-1%5", "-c", "4", "sweep.sbatch"]
+    messages, *rest, _ = slurm_calls("sbatch")[2:]
+    assert messages.endswith("$HOME %%j/slurm-%A.log") and rest == ["--array=0-1%5", "-c", "4"]
     assert array_task(1, out).wait(60) == 0
     assert [starts(folder) for folder in folders(out)] == [1, 0, 1]
     assert read_summary(folders(out)[2])["args"]["note"] == AWKWARD
