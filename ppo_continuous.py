@@ -175,7 +175,7 @@ def set_up_torch(args: Args) -> torch.device:
     seed_everything(args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     work = args.batch_size // args.num_minibatches * sum(width**2 for width in args.hidden_sizes)
-    if work < 2**24 and "OMP_NUM_THREADS" not in os.environ:
+    if work < 2**26 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # small products gain nothing from threads, and crawl when cores are shared
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
@@ -219,6 +219,7 @@ class Layout:
     """Flattens the keys that are in use into one float32 row, and knows each group's columns in it."""
 
     def __init__(self, space: gym.Space, groups: dict[str, list[str]]) -> None:
+        self.space = space
         self.parts: list[tuple[tuple, gym.Space, slice]] = []
         self.keys: list[str] = []  # the key of each column
         for key in dict.fromkeys(itertools.chain(*groups.values())):
@@ -806,7 +807,7 @@ MAX_CHECKPOINT_BYTES = 8 * 2**30
 MAX_EVAL_STEPS = 10_000  # an evaluation episode is cut here, unless the env declares a time limit
 VIDEO_SECONDS, VIDEO_FPS = 10, 20  # at most
 NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs")  # the weights mean nothing under other values
-RUN_FLAGS = ("env_id", "env_backend", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward", "motions")
+RUN_FLAGS = ("env_id", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward")
 
 
 def rng_states() -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """A humanoid under PD control that is told to move at a speed: `Humanoid2D-v0` and `Humanoid3D-v0`.
 
 Action: joint targets in radians, at 30 Hz. Observation: `amp`, the body's state without its position and heading,
-and `command`. Reward: in [0, 1], for the commanded velocity. Anything but a foot on the floor ends the episode.
+`command` and `velocity`. Velocities in `amp` are means over the last step, which is all that a clip can give; those
+in `velocity` are of the instant.
+Reward: in [0, 1], for the commanded velocity. Anything but a foot on the floor ends the episode.
 """
 
 import math
@@ -119,11 +121,27 @@ class Humanoid2D(MujocoEnv):
         super().__init__(__file__, SUBSTEPS, None, width=width, height=height, **kwargs)  # the model is built, not read
         # Views into the simulator's memory: looking them up costs more than reading them.
         self._qpos, self._qvel, self._ctrl, self._xpos = self.data.qpos, self.data.qvel, self.data.ctrl, self.data.xpos
+        self._before, self._mean_qvel = self._qpos.copy(), self._qvel.copy()
         self._ends = np.array([self.model.body(name).id for name in HANDS + FEET])
         self._feet = {self.model.geom(name).id for name in FEET}
         self.observation_space = spaces.Dict(
             {key: spaces.Box(-np.inf, np.inf, value.shape, np.float64) for key, value in self._get_obs().items()}
         )
+
+    @property
+    def amp_names(self) -> list[str]:
+        """What each number in `amp` is, for the trainer's messages."""
+        axes = "xz" if self.planar else "xyz"
+        tilts, spins = ("y", "y") if self.planar else ("xy", "xyz")
+        root = [
+            "height",
+            *(f"tilt {a}" for a in tilts),
+            *(f"velocity {a}" for a in axes),
+            *(f"spin {a}" for a in spins),
+        ]
+        hinges = [self.model.actuator(i).name for i in range(self.model.nu)]
+        joints = [f"{hinge} {what}" for what in ("angle", "velocity") for hinge in hinges]
+        return [f"root {name}" for name in root] + joints + [f"{end} {a}" for end in HANDS + FEET for a in axes]
 
     def _initialize_simulation(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         model = build_model(self.planar)
@@ -137,14 +155,18 @@ class Humanoid2D(MujocoEnv):
         self.set_state(qpos, self.init_qvel)
         return self._get_obs()
 
+    def set_state(self, qpos: np.ndarray, qvel: np.ndarray) -> None:
+        super().set_state(qpos, qvel)
+        self._mean_qvel[:] = qvel
+
     def step(self, action: np.ndarray) -> Any:
         data, qpos = self.data, self._qpos
-        x, y = qpos[:2].tolist()
+        self._before[:] = qpos
         self._ctrl[:] = action
         mujoco.mj_step(self.model, data, SUBSTEPS)
         mujoco.mj_kinematics(self.model, data)  # mj_step leaves the body positions one substep behind qpos
-        new_x, new_y = qpos[:2].tolist()
-        reward = self._reward((new_x - x) * CONTROL_RATE, (new_y - y) * CONTROL_RATE)
+        mujoco.mj_differentiatePos(self.model, self._mean_qvel, 1 / CONTROL_RATE, self._before, qpos)
+        reward = self._reward(*self._mean_qvel[:2].tolist())
         fallen = not self._feet.issuperset(data.contact.geom2.tolist())  # geom1 is always the floor
         if self.render_mode == "human":
             self.render()
@@ -160,12 +182,12 @@ class Humanoid2D(MujocoEnv):
 
     def _get_obs(self) -> dict[str, np.ndarray]:
         """`amp`: height, tilt, root velocity (3), joint angles (11), joint velocities (11), hands and feet (8)."""
-        qpos, qvel = self._qpos, self._qvel
+        qpos, qvel = self._qpos, self._mean_qvel
         _, height, pitch = qpos[:3].tolist()
         ends = (self._xpos.take(self._ends, 0) - self._xpos[1])[:, ::2]
         root = (height, math.remainder(pitch, math.tau))
         amp = np.concatenate((root, qvel[:3], qpos[3:], qvel[3:], ends.ravel()))
-        return {"amp": amp, "command": np.array((self.speed,))}
+        return {"amp": amp, "command": np.array((self.speed,)), "velocity": self._qvel.copy()}
 
 
 class Humanoid3D(Humanoid2D):
@@ -188,7 +210,7 @@ class Humanoid3D(Humanoid2D):
 
     def _get_obs(self) -> dict[str, np.ndarray]:
         """`amp`: height, tilt (2), root velocity (6), joint angles (28), joint velocities (28), hands and feet (12)."""
-        qpos, qvel = self._qpos, self._qvel
+        qpos, qvel = self._qpos, self._mean_qvel
         height, w, x, y, z = qpos[2:7].tolist()
         vx, vy, vz, wx, wy, wz = qvel[:6].tolist()
         # The root's rotation is a turn about Z by `yaw` after a tilt about a level axis, the quaternion (a, b, c, 0).
@@ -205,4 +227,5 @@ class Humanoid3D(Humanoid2D):
             ends += (cos * dx + sin * dy, cos * dy - sin * dx, dz)
         error = self.heading - yaw
         amp = np.concatenate((root, qpos[7:], qvel[6:], ends))
-        return {"amp": amp, "command": np.array((self.speed, math.cos(error), math.sin(error)))}
+        command = np.array((self.speed, math.cos(error), math.sin(error)))
+        return {"amp": amp, "command": command, "velocity": self._qvel[3:].copy()}

@@ -1,0 +1,1809 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "torch==2.13.0", "gymnasium[mujoco]>=1.1,<2", "mujoco<4.3", "numpy", "tyro>=1.0", "tensorboard", "tqdm",
+#     "filelock", "scipy", "wandb", "imageio[ffmpeg]", "onnxscript",
+# ]
+# ///
+"""PPO with Adversarial Motion Priors (Peng et al., 2021): ppo_continuous.py, plus a reward for moving like a clip.
+
+    python ppo_amp.py
+    python ppo_amp.py --env-id amp_kit:Humanoid3D-v0 --motions walk.npz --total-timesteps 10000000
+
+A discriminator learns to tell pairs of successive states in the clips from the policy's, and fooling it is rewarded.
+
+Shapes: T steps, N envs, B = T * N samples, M samples in a minibatch, A actions, D observed numbers, F motion features.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import io
+import itertools
+import json
+import logging
+import math
+import operator
+import os
+import random
+import re
+import signal
+import sys
+import threading
+import time
+import uuid
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from scipy.interpolate import make_interp_spline
+from scipy.spatial.transform import Rotation, Slerp
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor, nn
+from tqdm import tqdm
+
+# ---------------------------------------------------- Arguments -----------------------------------------------------
+
+
+@dataclasses.dataclass
+class Args:
+    """Train a policy with PPO and AMP. Intervals count updates, and an interval of 0 means never."""
+
+    exp_name: str = Path(__file__).stem  # the experiment's name, for the run folder and W&B
+    seed: int = 1  # seeds the weights, the noise and every env
+    cuda: bool = True  # use a GPU if there is one
+    torch_deterministic: bool = True  # ask cuDNN for deterministic kernels
+    run_dir: str | None = None  # where output goes (default: a new folder in runs/); a run found there is resumed
+    save_model: bool = True  # write checkpoints
+    save_interval: int = 50  # updates between checkpoints
+    keep_checkpoints: bool = False  # also keep each of those as update_N.pt
+    checkpoint: str | None = None  # start from this file; its saved flags become the defaults
+    evaluate: bool = False  # do not train: evaluate --checkpoint and print the result as JSON
+    export: str | None = None  # write the policy to this ONNX file at the end
+    eval_interval: int = 200  # updates between evaluations
+    eval_episodes: int = 10  # episodes in an evaluation; 0 turns evaluation off
+    capture_video: bool = False  # film evaluation episodes into videos/
+    track: bool = False  # log to Weights & Biases too
+    wandb_project_name: str = "ppo"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+    wandb_group: str | None = None  # the W&B group
+
+    env_id: str = "amp_kit:Humanoid2D-v0"  # a Gymnasium id, or module:Env-v0 for your own
+    env_kwargs: str = "{}"  # a JSON object for the env's constructor
+    num_envs: int = 32  # parallel envs (N)
+    actor_obs: tuple[str, ...] = ()  # the observation keys that the actor sees, dots for nesting
+    critic_obs: tuple[str, ...] = ()  # the observation keys that the critic sees
+    norm_obs: bool = True  # normalize observations by their running mean and deviation
+    norm_reward: bool = True  # scale rewards by the running deviation of the discounted return
+
+    total_timesteps: int = 1_000_000  # the budget in env steps, rounded down to whole updates
+    num_steps: int = 64  # steps per env in a rollout (T)
+    num_minibatches: int = 4  # minibatches in an epoch
+    update_epochs: int = 5  # passes over each rollout
+    learning_rate: float = 3e-4  # Adam's learning rate at the start
+    anneal_lr: bool = True  # decay --desired-kl linearly to zero or, if that is None, the learning rate itself
+    desired_kl: float | None = 0.02  # adapt the learning rate so that an update moves the policy by this KL
+    target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
+    gamma: float = 0.97  # the discount
+    gae_lambda: float = 0.95  # the decay of GAE's trace
+    clip_coef: float = 0.2  # how far the probability ratio may move from 1
+    clip_vloss: bool = False  # clip the value's change by --clip-coef too
+    norm_adv: bool = True  # standardize the advantages of each minibatch
+    ent_coef: float = 0.0  # weight of the entropy bonus
+    vf_coef: float = 0.5  # weight of the value loss
+    bound_coef: float = 0.01  # weight of the penalty on action means outside the bounds
+    max_grad_norm: float = 0.5  # gradients are scaled down to this norm
+    hidden_sizes: tuple[int, ...] = (128, 128)  # layer widths, of actor and critic alike
+    activation: Literal["tanh", "relu", "elu", "silu"] = "relu"  # the hidden layers' nonlinearity
+    init_std: float = 0.1  # the policy's deviation at the start, where the action bounds are -1 and 1
+
+    motions: tuple[str, ...] = ()  # .npz clips to move like (default: amp_kit's synthetic walk, on its humanoids)
+    motion_weights: tuple[float, ...] = ()  # how often each clip is drawn, whatever its length (default: equally)
+    motion_reset_prob: float = 0.8  # the share of episodes that start from a frame of a qpos clip
+    motion_fps: float | None = None  # the env's steps a second, which clips are resampled to (default: 1 / env.dt)
+    style_weight: float = 0.5  # w in: reward = (1 - w) task + w style
+    disc_loss: Literal["least-squares", "bce"] = "least-squares"  # the discriminator's loss, and with it the reward
+    disc_hidden_sizes: tuple[int, ...] = (256, 128)  # its layer widths
+    disc_learning_rate: float = 3e-4  # its Adam's learning rate
+    disc_grad_penalty: float = 10.0  # w in: w / 2 * |gradient at the clips' pairs|^2
+    disc_steps: int = 6  # its steps in each update
+    disc_batch_size: int = 256  # pairs from each side in a step; half of the policy's come from the replay buffer
+    disc_replay_size: int = 50_000  # pairs in the replay buffer
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+
+class UserError(Exception):
+    """Something that the user can mend. `main` prints it without a traceback."""
+
+
+def flag(name: str, value: Any) -> str:
+    """A flag and its value, as they are typed."""
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name} {' '.join(map(str, value)) if isinstance(value, tuple) else value}".rstrip()
+
+
+def require(args: Args, names: str, holds: Callable[[Any], bool], wanted: str) -> None:
+    for name in names.split():
+        if (value := getattr(args, name)) is not None and not holds(value):
+            raise UserError(f"{flag(name, value)} will not do: it must be {wanted}.")
+
+
+def check_args(args: Args) -> None:
+    require(args, "num_envs num_steps num_minibatches update_epochs", lambda x: x >= 1, "1 or more")
+    require(args, "save_interval eval_interval eval_episodes", lambda x: x >= 0, "0 or more")
+    require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 2^32 - 1")
+    require(args, "learning_rate vf_coef bound_coef", lambda x: 0 <= x < math.inf, "a number, 0 or more")
+    require(args, "desired_kl target_kl clip_coef max_grad_norm", lambda x: x > 0, "above 0")
+    require(args, "ent_coef", math.isfinite, "a finite number")
+    require(args, "gamma gae_lambda", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "init_std", lambda x: MIN_STD <= x <= MAX_STD, f"from {MIN_STD} to {MAX_STD}")
+    require(args, "hidden_sizes", lambda x: all(width >= 1 for width in x), "widths of 1 or more")
+    batch = f"{args.batch_size} samples (--num-envs x --num-steps)"
+    require(args, "num_minibatches", lambda x: 2 * x <= args.batch_size, f"at most half of an update's {batch}")
+    require(args, "total_timesteps", lambda x: x >= args.batch_size, f"at least one update of {batch}")
+    require(args, "evaluate", lambda x: not x or bool(args.checkpoint), "given with --checkpoint FILE")
+    require(args, "keep_checkpoints", lambda x: not x or args.save_model, "given without --no-save-model")
+    require(args, "export", lambda x: not (Path(x).is_dir() or x.endswith(".pt")), "a file name such as policy.onnx")
+    try:
+        dict(**json.loads(args.env_kwargs))
+    except (ValueError, TypeError):
+        raise UserError(f"""--env-kwargs {args.env_kwargs} must be a JSON object, such as '{{"g": 9.8}}'.""") from None
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """Typed flags win over those saved in --checkpoint, and those over the defaults."""
+    args = tyro.cli(Args, args=argv)
+    if args.checkpoint is None:
+        return args
+    output = "exp_name run_dir save_model keep_checkpoints checkpoint evaluate export capture_video track cuda".split()
+    saved = load_checkpoint(args.checkpoint)["args"]
+    defaults = {k: v for k, v in saved.items() if k in vars(args) and k not in output and not k.startswith("wandb")}
+    return tyro.cli(Args, args=argv, default=Args(**defaults))
+
+
+def derive_seed(*numbers: int) -> int:
+    """Unrelated seeds from related numbers: with seed + i, runs 1 and 2 would share all their envs but one."""
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0]) % 2**30
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def set_up_torch(args: Args) -> torch.device:
+    seed_everything(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    work = args.batch_size // args.num_minibatches * sum(width**2 for width in args.hidden_sizes)
+    if work < 2**26 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # small products gain nothing from threads, and crawl when cores are shared
+    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+# --------------------------------------------------- Environments ---------------------------------------------------
+
+
+def leaves(space: gym.Space, path: tuple = ()) -> dict[str, tuple[tuple, gym.Space]]:
+    """Dotted key -> (path, space) for each array in an observation. A bare array has the key "obs"."""
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return {".".join(map(str, path)) or "obs": (path, space)}
+    keys: Any = sorted(space.keys()) if isinstance(space, gym.spaces.Dict) else range(len(space))
+    return {name: leaf for key in keys for name, leaf in leaves(space[key], (*path, key)).items()}
+
+
+def choose_groups(space: gym.Space, args: Args) -> dict[str, list[str]]:
+    """The keys that actor and critic see: those named by flags, else one of the usual pairs, else everything."""
+    spaces = {key: leaf for key, (_, leaf) in leaves(space).items()}
+
+    def under(name: str) -> list[str]:
+        return [key for key in spaces if key == name or key.startswith(name + ".")]
+
+    pairs = [("policy", "critic"), ("actor", "critic"), ("state", "privileged_state")]
+    defaults = next(([[a], [c]] for a, c in pairs if under(a) and under(c)), [list(spaces)] * 2)
+    groups = {}
+    for group, names in (("actor", args.actor_obs or defaults[0]), ("critic", args.critic_obs or defaults[1])):
+        if unknown := [name for name in names if not under(name)]:
+            raise UserError(f"--{group}-obs {unknown[0]}: no such key. {args.env_id} has: {', '.join(spaces)}.")
+        groups[group] = [key for key in spaces if any(key in under(name) for name in names)]
+        for key in groups[group]:
+            leaf = spaces[key]
+            if leaf.shape is None or len(leaf.shape) + (leaf.dtype == np.uint8) >= 3:
+                raise UserError(
+                    f"--env-id {args.env_id}: observation '{key}' is an image or has no fixed shape ({leaf}). "
+                    "Use an env with state observations, or name its state keys with --actor-obs and --critic-obs."
+                )
+    return groups
+
+
+class Layout:
+    """Flattens the keys that are in use into one float32 row, and knows each group's columns in it."""
+
+    def __init__(self, space: gym.Space, groups: dict[str, list[str]]) -> None:
+        self.space = space
+        self.parts: list[tuple[tuple, gym.Space, slice]] = []
+        self.keys: list[str] = []  # the key of each column
+        for key in dict.fromkeys(itertools.chain(*groups.values())):
+            path, leaf = leaves(space)[key]
+            start = len(self.keys)
+            self.keys += [key] * gym.spaces.flatdim(leaf)
+            self.parts.append((path, leaf, slice(start, len(self.keys))))
+        self.groups = {group: {key: self.keys.count(key) for key in keys} for group, keys in groups.items()}
+        self.columns: dict[str, Any] = {}
+        for group, keys in groups.items():
+            found = [i for key in keys for i, owner in enumerate(self.keys) if owner == key]
+            side_by_side = found == list(range(found[0], found[-1] + 1))
+            self.columns[group] = slice(found[0], found[-1] + 1) if side_by_side else found  # a slice copies nothing
+
+    def select(self, obs: Tensor, group: str) -> Tensor:
+        return obs[..., self.columns[group]]
+
+    def write(self, row: np.ndarray, obs: Any) -> None:
+        """Copy one env's observation into `row`. Discrete parts become one-hot."""
+        for path, leaf, columns in self.parts:
+            value = functools.reduce(operator.getitem, path, obs)
+            row[columns] = (
+                np.asarray(value).ravel() if type(leaf) is gym.spaces.Box else gym.spaces.flatten(leaf, value)
+            )
+
+    def flatten(self, obs: Any) -> Tensor:
+        """Copy a vector env's observation into an (N, D) tensor, on the device where it is."""
+        parts = []
+        for path, leaf, _ in self.parts:
+            values = functools.reduce(operator.getitem, path, obs)
+            if not isinstance(leaf, gym.spaces.Box):
+                values = np.stack([gym.spaces.flatten(leaf, value) for value in values])
+            parts.append(torch.as_tensor(values, dtype=torch.float32).reshape(len(values), -1))
+        return torch.cat(parts, dim=1)
+
+    def torch_device(self, obs: Any) -> torch.device | None:
+        """Where a torch env lives. None for a NumPy env."""
+        value = functools.reduce(operator.getitem, self.parts[0][0], obs)
+        return value.device if isinstance(value, Tensor) else None
+
+
+class Step(NamedTuple):
+    """A real transition of every env, never a reset step. Afterwards `envs.obs` is what to act on next."""
+
+    final_obs: Tensor  # (N, D) where the action led, before any reset
+    reward: Tensor  # (N,)
+    terminated: Tensor  # (N,)
+    truncated: Tensor  # (N,)
+    success: Tensor  # (N,) NaN where the env does not say
+
+
+def success_of(info: dict) -> Any:
+    return info.get("success", info.get("is_success", math.nan))
+
+
+class SingleEnvs:
+    """Ordinary envs, stepped in turn and reset as they end."""
+
+    def __init__(self, envs: list[gym.Env], layout: Layout) -> None:
+        self.envs, self.layout, self.num_envs = envs, layout, len(envs)
+        self.action_space: Any = envs[0].action_space
+
+    def reset(self, seed: int) -> None:
+        rows = np.empty((self.num_envs, len(self.layout.keys)), np.float32)
+        for i, env in enumerate(self.envs):
+            obs, _ = env.reset(seed=seed + i)
+            self.layout.write(rows[i], obs)
+        self.obs, self.device = torch.from_numpy(rows), self.layout.torch_device(obs)
+
+    def step(self, actions: Tensor) -> Step:
+        final, after = np.empty((2, *self.obs.shape), np.float32)
+        reward, success = np.empty((2, self.num_envs), np.float32)
+        terminated, truncated = np.empty((2, self.num_envs), bool)
+        for i, (env, action) in enumerate(zip(self.envs, for_env(actions, self), strict=True)):
+            obs, reward[i], terminated[i], truncated[i], info = env.step(action)
+            success[i] = success_of(info)
+            self.layout.write(final[i], obs)
+        after[:] = final
+        for i in (terminated | truncated).nonzero()[0]:
+            self.layout.write(after[i], self.envs[i].reset()[0])
+        self.obs = torch.from_numpy(after)
+        return Step(*map(torch.from_numpy, (final, reward, terminated, truncated, success)))
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+class VectorEnvs:
+    """A natively vectorized env. Either it resets itself within the step, or `reset_done(mask)` does it for us."""
+
+    def __init__(self, env: Any, layout: Layout, reset_done: Callable[[Any], Any] | None = None) -> None:
+        self.env, self.layout, self.num_envs, self.reset_done = env, layout, env.num_envs, reset_done
+        self.action_space, self.warned = env.single_action_space, False
+
+    def reset(self, seed: int) -> None:
+        obs, _ = self.env.reset(seed=seed)
+        self.obs, self.device = self.layout.flatten(obs), self.layout.torch_device(obs)
+
+    def step(self, actions: Tensor) -> Step:
+        obs, reward, terminated, truncated, info = self.env.step(for_env(actions, self))
+        before, self.obs = self.obs, self.layout.flatten(obs)
+
+        def own(value: Any, dtype: torch.dtype) -> Tensor:  # a copy, because envs write over what they returned
+            value = torch.as_tensor(value, device=before.device).to(dtype, copy=True)
+            return value.reshape(-1).expand(self.num_envs)
+
+        reward, terminated, truncated = (
+            own(reward, torch.float),
+            own(terminated, torch.bool),
+            own(truncated, torch.bool),
+        )
+        done, final = terminated | truncated, self.obs
+        success = own(success_of(info), torch.float) if {"success", "is_success"} & set(info) else reward * math.nan
+        if "final_info" in info and isinstance(info["final_info"], dict):
+            success = torch.where(done, own(success_of(info["final_info"]), torch.float), success)
+
+        given = info.get("final_obs", info.get("final_observation"))
+        if self.reset_done:
+            if done.any():
+                fresh = self.layout.flatten(self.reset_done(done if self.device else done.numpy()))
+                self.obs = final.index_put((done,), fresh[done] if len(fresh) == len(done) else fresh)
+        elif isinstance(given, np.ndarray) and given.dtype == object:  # Gymnasium's form: None where not done
+            final = final.clone()
+            for i in done.nonzero()[:, 0].tolist():
+                self.layout.write(final.numpy()[i], given[i])
+        elif given is not None:
+            final = torch.where(done[:, None], self.layout.flatten(given), final)
+        else:
+            final = torch.where(done[:, None], before, final)
+            if not self.warned and done.any():
+                self.warned = True
+                warnings.warn("The env gives no info['final_obs'], so timeouts bootstrap from V(s_t).", stacklevel=1)
+        return Step(final, reward, terminated, truncated, success)
+
+    def close(self) -> None:
+        self.env.close()
+
+
+Envs = SingleEnvs | VectorEnvs
+
+
+def for_env(actions: Tensor, envs: Envs) -> Any:
+    """Actions as the env takes them: tensors on its device, or an array of its dtype."""
+    return actions.to(envs.device) if envs.device else actions.cpu().numpy().astype(envs.action_space.dtype)
+
+
+def find_spec(env_id: str) -> gym.envs.registration.EnvSpec:
+    warnings.filterwarnings("ignore", ".*settotalmass")  # about Gymnasium's own models: nothing a user can mend
+    with contextlib.suppress(ImportError):  # MuJoCo's warnings once each, not once an env and into MUJOCO_LOG.TXT
+        importlib.import_module("mujoco").set_mju_user_warning(warnings.warn)
+    module, _, name = env_id.rpartition(":")
+    if module and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # an installed command does not have it
+    try:
+        if module:
+            importlib.import_module(module.lstrip("."))
+        return gym.spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # the user's module is there, and fails
+        raise UserError(f"--env-id {env_id}: no module '{module}' here. Run from its folder, or install it.") from None
+    except gym.error.Error as error:
+        raise UserError(f"--env-id {env_id}: {error} For an env of your own, write module:Env-v0.") from None
+
+
+def construct(make: Callable, args: Args, *positional: Any, **extra: Any) -> Any:
+    """Call an env's constructor with --env-kwargs, and tell the user's slips from bugs in the env."""
+    kwargs = json.loads(args.env_kwargs)
+    try:
+        return make(*positional, **kwargs | extra)
+    except gym.error.Error as error:
+        raise UserError(f"--env-id {args.env_id} with --env-kwargs {args.env_kwargs}: {error}") from None
+    except TypeError as error:
+        if unknown := [key for key in kwargs if f"unexpected keyword argument '{key}'" in str(error)]:
+            raise UserError(f"--env-kwargs: {args.env_id} takes no '{unknown[0]}'. Respell it or drop it.") from None
+        raise
+
+
+def layout_of(observation_space: gym.Space, action_space: gym.Space, args: Args) -> Layout:
+    if not isinstance(action_space, gym.spaces.Box) or not np.issubdtype(action_space.dtype, np.floating):
+        raise UserError(
+            f"--env-id {args.env_id} has {action_space} actions. Choose an env with continuous Box actions."
+        )
+    return Layout(observation_space, choose_groups(observation_space, args))
+
+
+def make_vector_envs(args: Args, num_envs: int) -> VectorEnvs | None:
+    """The env's natively vectorized form, or None if it has none or its single form is the safer one."""
+    spec = find_spec(args.env_id)
+    if spec.vector_entry_point is None:
+        return None
+    env = construct(gym.make_vec, args, spec, num_envs=num_envs)
+    layout = layout_of(env.single_observation_space, env.single_action_space, args)
+    mode, modes = env.metadata.get("autoreset_mode"), gym.vector.AutoresetMode
+    if mode is None and spec.entry_point is None or mode in (modes.SAME_STEP, modes.SAME_STEP.value):
+        return VectorEnvs(env, layout)  # GPU simulators do not declare their mode, and reset within the step
+    if mode is not None and num_envs > 1:
+        envs = VectorEnvs(env, layout, lambda mask: env.reset(options={"reset_mask": mask})[0])
+        envs.reset(seed=0)  # an env may ignore the mask: try whether resetting env 0 leaves the others alone
+        idle = np.clip(0, envs.action_space.low, envs.action_space.high)
+        envs.step(torch.tensor(np.stack([idle] * num_envs), dtype=torch.float32))
+        mask = torch.arange(num_envs, device=envs.device) == 0
+        fresh = layout.flatten(env.reset(options={"reset_mask": mask if envs.device else mask.numpy()})[0])
+        if torch.equal(fresh[1:], envs.obs[1:]):
+            return envs
+    elif mode is not None:  # with one env, every reset is a partial one
+        return VectorEnvs(env, layout, lambda mask: env.reset()[0])
+    env.close()
+    if spec.entry_point is None:
+        raise UserError(
+            f"--env-id {args.env_id} resets on the step after an episode ends, which would put false transitions in "
+            "the data. Give it reset(options={'reset_mask': mask}), same-step resets or a single-env entry_point."
+        )
+    return None
+
+
+def make_single_envs(args: Args, num_envs: int, **extra: Any) -> SingleEnvs:
+    spec = find_spec(args.env_id)
+    envs = [construct(gym.make, args, spec, disable_env_checker=True, **extra) for _ in range(num_envs)]
+    return SingleEnvs(envs, layout_of(envs[0].observation_space, envs[0].action_space, args))
+
+
+def make_envs(args: Args, num_envs: int, **extra: Any) -> Envs:
+    """`extra` goes to the constructor of the single form, which is the one that renders."""
+    return (None if extra else make_vector_envs(args, num_envs)) or make_single_envs(args, num_envs, **extra)
+
+
+# -------------------------------------------- Normalization and networks --------------------------------------------
+
+CLIP = 10.0  # normalized observations and scaled rewards stay within this
+MIN_STD, MAX_STD = 1e-4, 10.0  # the policy's deviation stays within these, whatever the entropy bonus wants
+
+
+def moments(x: Tensor) -> tuple[int, Tensor, Tensor]:
+    """Count, mean and variance of the rows of x."""
+    mean = x.mean(0)
+    return len(x), mean, (x - mean).square().mean(0)
+
+
+class RunningNorm(nn.Module):
+    """Standardizes by the mean and variance of all that `update` has been shown."""
+
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+
+    def __init__(self, size: int, enabled: bool = True) -> None:
+        super().__init__()
+        self.enabled = enabled
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("var", torch.ones(size))
+        self.register_buffer("count", torch.tensor(0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) * (self.var + 1e-8).rsqrt()).clamp(-CLIP, CLIP) if self.enabled else x
+
+    def update(self, x: Tensor) -> None:
+        count, mean, var = moments(x.reshape(-1, len(self.mean)))
+        self.count += count
+        share, delta = count / self.count, mean - self.mean  # Chan's formula for merging two samples
+        self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * delta.square())
+        self.mean += share * delta
+
+
+def running_sum(x: Tensor, done: Tensor, carry: Tensor | float, gamma: float = 1.0) -> tuple[Tensor, Tensor]:
+    """Each episode's discounted sum of x so far, at every step, and what to carry into the next rollout."""
+    sums, keep = [x[0] + carry], gamma * ~done
+    for x_t, keep_t in zip(x[1:], keep, strict=False):
+        sums.append(torch.addcmul(x_t, keep_t, sums[-1]))
+    return torch.stack(sums), keep[-1] * sums[-1]
+
+
+class RewardScaler(nn.Module):
+    """Divides rewards by the running deviation of the discounted return. It does not shift them: signs matter."""
+
+    def __init__(self, gamma: float, enabled: bool = True) -> None:
+        super().__init__()
+        self.gamma, self.norm = gamma, RunningNorm(1, enabled)
+        self.carry: Tensor | float = 0.0
+
+    def forward(self, rewards: Tensor, done: Tensor) -> Tensor:
+        if not self.norm.enabled:
+            return rewards
+        self.returns, self.carry = running_sum(rewards, done, self.carry, self.gamma)
+        self.norm.update(self.returns)
+        return (rewards * (self.norm.var + 1e-8).rsqrt()).clamp(-CLIP, CLIP)
+
+
+def mlp(sizes: Sequence[int], activation: str, last_gain: float) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes), start=2):
+        linear = nn.Linear(inputs, outputs)
+        nn.init.orthogonal_(linear.weight, last_gain if i == len(sizes) else math.sqrt(2))
+        nn.init.zeros_(linear.bias)
+        layers += [linear, {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}[activation]()]
+    return nn.Sequential(*layers[:-1])
+
+
+class Agent(nn.Module):
+    """A Gaussian actor and a critic, each with its own normalizer. Calling it gives the deployed policy."""
+
+    center: Tensor
+    scale: Tensor
+    low: Tensor
+    high: Tensor
+    bounded: Tensor
+
+    def __init__(self, layout: Layout, action_space: gym.spaces.Box, args: Args) -> None:
+        super().__init__()
+        self.layout, self.action_shape = layout, action_space.shape
+        actor_size, critic_size = (sum(layout.groups[group].values()) for group in ("actor", "critic"))
+        self.actor_norm = RunningNorm(actor_size, args.norm_obs)
+        self.critic_norm = RunningNorm(critic_size, args.norm_obs)
+        self.actor = mlp([actor_size, *args.hidden_sizes, action_space.low.size], args.activation, last_gain=0.01)
+        self.critic = mlp([critic_size, *args.hidden_sizes, 1], args.activation, last_gain=1.0)
+        self.log_std = nn.Parameter(torch.full((action_space.low.size,), math.log(args.init_std)))
+
+        exact_low, exact_high = torch.tensor(action_space.low).flatten(), torch.tensor(action_space.high).flatten()
+        low, high = exact_low.float(), exact_high.float()  # where float32 rounds a bound outward, step back in
+        low, high = (
+            low.where(low >= exact_low, low.nextafter(high)),
+            high.where(high <= exact_high, high.nextafter(low)),
+        )
+        bounded = high - low < 1e9  # some envs spell "no bound" as a huge number
+        center, scale = torch.where(bounded, (high + low) / 2, 0), torch.where(bounded, (high - low) / 2, 1)
+        for name, value in dict(center=center, scale=scale, low=low, high=high, bounded=bounded.float()).items():
+            self.register_buffer(name, value, persistent=False)
+
+    def to_env(self, actions: Tensor) -> Tensor:
+        """From [-1, 1] to the env's bounds, clipped. Unbounded dimensions pass through."""
+        return torch.addcmul(self.center, self.scale, actions).clamp(self.low, self.high).view(-1, *self.action_shape)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.to_env(self.actor(self.actor_norm(obs)))
+
+    def act(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean, and the noisy action for the env. That is never NaN: a bad observation is ours to report."""
+        mean = self.actor(self.actor_norm(self.layout.select(obs, "actor")))
+        return mean, self.to_env((mean + noise).nan_to_num())
+
+    def update_normalizers(self, obs: Tensor) -> None:
+        self.actor_norm.update(self.layout.select(obs, "actor"))
+        self.critic_norm.update(self.layout.select(obs, "critic"))
+
+
+# ------------------------------------------------- Rollout and GAE --------------------------------------------------
+
+
+class Rollout(NamedTuple):
+    obs: Tensor  # (T, N, D) raw, with the columns of every group
+    actions: Tensor  # (T, N, A) as sampled, before mapping and clipping
+    means: Tensor  # (T, N, A)
+    log_stds: Tensor  # (T, N, A)
+    final_obs: Tensor  # (T, N, D); this and the rest as in Step
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    success: Tensor
+
+    @property
+    def done(self) -> Tensor:
+        return self.terminated | self.truncated
+
+
+def draw_noise(agent: Agent, num_steps: int, num_envs: int) -> Tensor:
+    return torch.randn(num_steps, num_envs, len(agent.log_std), device=agent.log_std.device)
+
+
+@torch.no_grad()
+def collect_rollout(agent: Agent, envs: Envs, noise: Tensor, act: Callable | None = None) -> Rollout:
+    """One step for each row of `noise` (T, N, A). Values and log-probabilities wait, to be computed all at once."""
+    noise, act, steps = noise * agent.log_std.exp(), act or agent.act, []
+    for noise_t in noise:
+        obs = envs.obs.to(noise.device)
+        mean, action = act(obs, noise_t)
+        steps.append((obs, mean, *envs.step(action)))
+    obs, means, *outcomes = (torch.stack(column).to(noise.device) for column in zip(*steps, strict=True))
+    return Rollout(obs, means + noise, means, agent.log_std.detach().clone().expand_as(means), *outcomes)
+
+
+def check_finite(rollout: Rollout, layout: Layout, global_step: int) -> None:
+    """Stop before a NaN or an infinity reaches a normalizer, where it would stay for good."""
+    if (rollout.obs.sum() + rollout.final_obs.sum() + rollout.rewards.sum()).isfinite():
+        return
+    values = torch.cat([rollout.obs, rollout.final_obs, rollout.rewards[..., None]], dim=-1)
+    names = [f"observation '{key}'" for key in layout.keys] * 2 + ["reward"]
+    for t, env, column in (~values.isfinite()).nonzero()[:1].tolist():
+        raise UserError(
+            f"The {names[column]} of env {env} is {values[t, env, column]} at step {t} of the rollout that began at "
+            f"global step {global_step}. Mend the env: nothing of this rollout was learned or saved."
+        )
+
+
+def compute_gae(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> tuple[Tensor, Tensor]:
+    """Advantages and returns, all (T, N). `next_values` are those of the observations before any reset.
+
+    A timeout is not the end of the world, so only termination drops the next value. Either one cuts the trace.
+    """
+    deltas = rewards + gamma * torch.where(terminated.bool(), 0, next_values) - values
+    decays = gamma * gae_lambda * ~(terminated.bool() | truncated.bool())
+    backward = [torch.zeros_like(deltas[0])]
+    for delta, decay in zip(deltas.flip(0), decays.flip(0), strict=True):
+        backward.append(torch.addcmul(delta, decay, backward[-1]))  # A_t = delta_t + decay_t * A_{t+1}
+    advantages = torch.stack(backward[:0:-1])
+    return advantages, advantages + values
+
+
+def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    return (-0.5 * ((actions - mean) * (-log_std).exp()).square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+class Batch(NamedTuple):
+    """B samples, or M of them. Observations are normalized: the normalizers stand still until after the update."""
+
+    actor_obs: Tensor
+    critic_obs: Tensor
+    actions: Tensor
+    means: Tensor
+    log_stds: Tensor
+    log_probs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+@torch.no_grad()
+def make_batch(agent: Agent, rollout: Rollout, rewards: Tensor, args: Args) -> Batch:
+    actor_obs = agent.actor_norm(agent.layout.select(rollout.obs, "actor"))
+    critic_obs = agent.critic_norm(agent.layout.select(rollout.obs, "critic"))
+    values = agent.critic(critic_obs).squeeze(-1)
+    next_values, unseen = values.roll(-1, 0), rollout.done  # the next row's value, unless a reset or the end is between
+    unseen[-1] = True
+    final_obs = agent.critic_norm(agent.layout.select(rollout.final_obs[unseen], "critic"))
+    next_values[unseen] = agent.critic(final_obs).squeeze(-1)
+    gae = compute_gae(rewards, values, next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda)
+    policy = rollout.actions, rollout.means, rollout.log_stds
+    return Batch(*(x.flatten(0, 1) for x in (actor_obs, critic_obs, *policy, gaussian_log_prob(*policy), values, *gae)))
+
+
+class Episodes:
+    """Adds up raw rewards into episodes, which run on from one rollout to the next."""
+
+    carry: Tensor | float = 0.0
+
+    def finished(self, rollout: Rollout) -> Tensor:
+        """Return, length and success (at any step; NaN if the env never says) of each episode that ended."""
+        said = ~rollout.success.isnan()
+        counted = torch.stack([rollout.rewards, torch.ones_like(rollout.rewards), rollout.success > 0, said], dim=-1)
+        sums, self.carry = running_sum(counted.double(), rollout.done[..., None], self.carry)
+        returns, lengths, successes, said = sums[rollout.done].unbind(1)
+        return torch.stack([returns, lengths, successes.sign() / said.sign()], dim=1)
+
+
+def episode_means(episodes: Tensor, prefix: str = "charts/") -> dict[str, float]:
+    means = zip(("episodic_return", "episodic_length", "success_rate"), episodes.nanmean(0).tolist(), strict=True)
+    return {prefix + name: mean for name, mean in means if not math.isnan(mean)}
+
+
+# -------------------------------------------- Adversarial Motion Priors ---------------------------------------------
+
+MAX_MOTION_BYTES, MAX_MOTION_FRAMES = 2**30, 1_000_000  # in one file; nine hours at 30 frames a second
+FREE, BALL, SLIDE, HINGE = range(4)  # MuJoCo's joint types
+QPOS_WIDTH, QVEL_WIDTH = np.array([7, 4, 1, 1]), np.array([6, 3, 1, 1])
+
+
+def check_amp_args(args: Args) -> None:
+    require(args, "style_weight motion_reset_prob", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "disc_learning_rate disc_grad_penalty", lambda x: 0 <= x < math.inf, "a number, 0 or more")
+    require(args, "disc_steps disc_replay_size motion_fps", lambda x: 1 <= x < math.inf, "1 or more")
+    require(args, "disc_batch_size", lambda x: x >= 2, "2 or more")
+    require(args, "disc_hidden_sizes", lambda x: all(width >= 1 for width in x), "widths of 1 or more")
+    require(args, "motion_weights", lambda x: len(x) in (0, len(args.motions)), "one number for each of --motions")
+    require(args, "motion_weights", lambda x: all(0 < weight < math.inf for weight in x), "numbers above 0")
+    if not args.motions and not (args.env_id.startswith("amp_kit:") and importlib.util.find_spec("amp_kit")):
+        raise UserError("Name a task and its clips: --env-id ID --motions FILE.npz. Only amp_kit has a built-in walk.")
+
+
+def read_motion(path: str) -> dict[str, np.ndarray]:
+    """The arrays of a motion file. Pickles are refused, so nothing in it can run."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_MOTION_BYTES:
+                raise UserError(f"--motions {path} holds more than {MAX_MOTION_BYTES >> 30} GB. Cut it into clips.")
+        with np.load(path, allow_pickle=False) as file:
+            return {key: file[key] for key in ("fps", "qpos", "joint_names", "features") if key in file}
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"--motions {path} is not a readable .npz of plain arrays ({error}). "
+            "`python -m amp_kit convert` makes one from other formats."
+        ) from None
+
+
+def check_frames(name: str, clip: dict[str, Any], key: str, dt: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A clip's frames, their times, and the times of the env's steps along it."""
+    if key not in clip or "fps" not in clip:
+        raise UserError(f"--motions {name} needs 'fps' and '{key}'. `python -m amp_kit convert` reads other layouts.")
+    frames, fps = np.asarray(clip[key]), np.ravel(clip["fps"])
+    if fps.shape != (1,) or fps.dtype.kind not in "fiu" or not 1 <= fps[0] <= 10_000:
+        raise UserError(f"--motions {name}: fps is {clip['fps']}. It must be frames a second, from 1 to 10,000.")
+    if frames.ndim != 2 or frames.dtype.kind not in "fiu":
+        raise UserError(f"--motions {name}: '{key}' is {frames.dtype} {frames.shape}, not one row of numbers a frame.")
+    for frame, column in np.argwhere(~np.isfinite(frames))[:1]:
+        raise UserError(f"--motions {name}: '{key}' is {frames[frame, column]} at frame {frame}, column {column}.")
+    steps = math.floor((len(frames) - 1) / float(fps[0]) / dt + 1e-6) + 1
+    if not 3 <= steps <= MAX_MOTION_FRAMES:
+        raise UserError(f"--motions {name} lasts {steps} of the env's steps. A clip needs 3 to {MAX_MOTION_FRAMES:,}.")
+    times = np.arange(len(frames)) / float(fps[0])
+    return frames.astype(float), times, np.minimum(np.arange(steps) * dt, times[-1])
+
+
+def in_model_order(name: str, qpos: np.ndarray, joint_names: Any, model: Any) -> np.ndarray:
+    """Sort a clip's columns into the model's order. The names may leave out a leading free joint."""
+    ours = [model.joint(j).name for j in range(model.njnt)]
+    theirs = ours if joint_names is None else np.ravel(joint_names).astype(str).tolist()
+    if model.jnt_type[0] == FREE and ours[0] not in theirs and len(theirs) < len(ours):
+        theirs = [ours[0], *theirs]
+    if theirs != ours and (sorted(theirs) != sorted(ours) or len(set(theirs)) < len(theirs)):
+        missing, extra = [j for j in ours if j not in theirs], [j for j in theirs if j not in ours]
+        raise UserError(
+            f"--motions {name} must name each joint of the model once. It lacks {missing} and has {extra} besides. "
+            "Convert it for this --env-id."
+        )
+    if qpos.shape[1] != model.nq:
+        raise UserError(f"--motions {name} has {qpos.shape[1]} columns of qpos, but the model has {model.nq}.")
+    if theirs == ours:
+        return qpos
+    widths = [QPOS_WIDTH[model.jnt_type[ours.index(joint)]] for joint in theirs]
+    columns = dict(zip(theirs, np.split(qpos, np.cumsum(widths)[:-1], axis=1), strict=True))
+    return np.hstack([columns[joint] for joint in ours])
+
+
+def looks_like_xyzw(root: np.ndarray, times: np.ndarray) -> bool:
+    """Whether a free joint's (T, 7) is more upright, and faces more where it goes, with the scalar read last."""
+    velocity = np.gradient(root[:, :3], times, axis=0)
+    travel = velocity / np.maximum(np.linalg.norm(velocity, axis=1, keepdims=True), 0.3)
+
+    def sense(scalar_first: bool) -> float:
+        rotation = Rotation.from_quat(root[:, 3:], scalar_first=scalar_first)
+        upright, forward = rotation.apply([0, 0, 1])[:, 2], (rotation.apply([1, 0, 0]) * travel).sum(1)
+        return np.mean(upright + forward + 0.6 * np.cos(rotation.magnitude() / 2))
+
+    return sense(scalar_first=False) > sense(scalar_first=True) + 0.5
+
+
+def fit_qpos(name: str, clip: dict[str, Any], model: Any, dt: float) -> np.ndarray:
+    """Check a clip against the model, and give its qpos in the model's order, one row for each step of the env."""
+    qpos, times, steps = check_frames(name, clip, "qpos", dt)
+    qpos, columns = in_model_order(name, qpos, clip.get("joint_names"), model), []
+    for j, values in enumerate(np.split(qpos, model.jnt_qposadr[1:], axis=1)):
+        joint, kind = f"--motions {name}: joint '{model.joint(j).name or j}'", model.jnt_type[j]
+        if kind == HINGE and model.jnt_limited[j]:
+            low, high = model.jnt_range[j]
+            worst = values.flat[np.abs(values - (low + high) / 2).argmax()]
+            if not low - math.pi <= worst <= high + math.pi:
+                raise UserError(f"{joint} reaches {worst:.1f}, which cannot be radians. Is the clip in degrees?")
+            if not low - 0.3 <= worst <= high + 0.3:
+                warnings.warn(f"{joint} reaches {worst:.2f}, outside its range {low:.2f} to {high:.2f}.", stacklevel=1)
+        elif kind == HINGE:
+            values = np.unwrap(values, axis=0)  # a wheel that passes pi has not jumped
+        if kind != BALL:
+            columns.append(make_interp_spline(times, values[:, :3], k=1)(steps))
+        if kind in (FREE, BALL):
+            lengths = np.linalg.norm(values[:, -4:], axis=1)
+            for frame in np.flatnonzero(np.abs(lengths - 1) > 0.05)[:1]:
+                raise UserError(
+                    f"{joint} needs a unit quaternion, but its length is {lengths[frame]:.2f} at frame {frame}."
+                )
+            if kind == FREE and looks_like_xyzw(values, times):
+                warnings.warn(f"{joint} has quaternions that look like xyzw. MuJoCo's order is wxyz.", stacklevel=1)
+            rotations = Slerp(times, Rotation.from_quat(values[:, -4:], scalar_first=True))(steps)
+            columns.append(rotations.as_quat(canonical=True, scalar_first=True))
+    return np.hstack(columns)
+
+
+def load_motion(path: str, model: Any, dt: float) -> np.ndarray:
+    return fit_qpos(path, read_motion(path), model, dt)
+
+
+class MujocoFeatures:
+    """Motion features for any MuJoCo body, blind to where it is and which way it faces: everything is measured in the
+    root's frame. They are height, the up direction, joint angles, velocities and the positions of the limbs' ends."""
+
+    def __init__(self, model: Any) -> None:
+        import mujoco
+
+        self.mujoco, self.model, self.data = mujoco, model, mujoco.MjData(model)  # its own: the env's is left alone
+        driven = model.actuator_trnid[model.actuator_trntype == 0, 0]  # the robot is the tree with driven joints
+        self.root = model.body_rootid[model.jnt_bodyid[driven[0] if len(driven) else 0]]
+        ours = model.body_rootid[model.jnt_bodyid] == self.root
+        at_root = model.jnt_bodyid == self.root
+        travels = at_root & np.isin(model.jnt_type, (FREE, SLIDE))
+        angles = ours & ~(at_root & travels.any())  # a root that travels has its pose in the height and up direction
+        self.angles = np.repeat(angles, QPOS_WIDTH[model.jnt_type])
+        self.balls = model.jnt_qposadr[model.jnt_type == BALL]
+        linear = travels[model.dof_jntid] & (np.arange(model.nv) < model.jnt_dofadr[model.dof_jntid] + 3)
+        self.rates = ours[model.dof_jntid] & ~linear
+        free = model.jnt_type[model.dof_jntid[linear]] == FREE
+        self.linear, self.axes = linear, np.eye(3) if free.any() else model.jnt_axis[model.dof_jntid[linear]]
+        bodies = np.flatnonzero(model.body_rootid == self.root)
+        self.ends = bodies[~np.isin(bodies, model.body_parentid)]
+
+        joints = np.array([model.joint(j).name or f"joint {j}" for j in range(model.njnt)])
+        self.names = ["root height", *(f"root {what} {axis}" for what in ("up", "velocity") for axis in "xyz")]
+        self.names += [f"{joint} angle" for joint in np.repeat(joints, QPOS_WIDTH[model.jnt_type])[self.angles]]
+        self.names += [f"{joint} velocity" for joint in joints[model.dof_jntid][self.rates]]
+        self.names += [f"{model.body(end).name or end} {axis}" for end in self.ends for axis in "xyz"]
+
+    def __call__(self, qpos: np.ndarray, qvel: np.ndarray) -> np.ndarray:
+        data = self.data
+        data.qpos[:] = qpos
+        for start in self.balls:
+            data.qpos[start : start + 4] *= math.copysign(1, qpos[start])  # q and -q are one rotation
+        self.mujoco.mj_kinematics(self.model, data)
+        position, frame = data.xpos[self.root], data.xmat[self.root].reshape(3, 3)
+        velocity, ends = qvel[self.linear] @ self.axes @ frame, (data.xpos[self.ends] - position) @ frame
+        return np.concatenate(
+            [position[2:], frame[2], velocity, data.qpos[self.angles], qvel[self.rates], ends.ravel()]
+        )
+
+
+def velocity_between(model: Any, before: np.ndarray, after: np.ndarray, dt: float) -> np.ndarray:
+    """Clips have no velocities but these. So the policy's are measured alike, or the difference would give it away."""
+    sys.modules["mujoco"].mj_differentiatePos(model, qvel := np.empty(model.nv), dt, before, after)
+    return qvel
+
+
+class MotionEnv(gym.Wrapper):
+    """A MuJoCo env that has an `amp` observation, its own or the default, and can start from a given state."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.sim: Any = env.unwrapped
+        self.leaves = leaves(env.observation_space)
+        self.features = None if amp_keys(env.observation_space) else MujocoFeatures(self.sim.model)
+        if self.features:
+            spaces = {key: leaf for key, (_, leaf) in self.leaves.items()}
+            amp = gym.spaces.Box(-np.inf, np.inf, (len(self.features.names),))
+            self.observation_space = gym.spaces.Dict(spaces | {"amp": amp})
+        self.draw_start: Callable[[np.random.Generator], Any] = lambda _: None
+        self.own_reset, self.sim.reset_model = self.sim.reset_model, self.reset_model  # beneath the user's wrappers
+
+    def reset_model(self) -> Any:
+        obs = self.own_reset()
+        if (start := self.draw_start(self.sim.np_random)) is None:
+            return obs
+        self.sim.set_state(*start)
+        return self.sim._get_obs()
+
+    def with_features(self, obs: Any, qvel: np.ndarray) -> dict[str, Any]:
+        assert self.features
+        parts = {key: functools.reduce(operator.getitem, path, obs) for key, (path, _) in self.leaves.items()}
+        return parts | {"amp": self.features(self.sim.data.qpos, qvel)}
+
+    def reset(self, **kwargs: Any) -> Any:
+        obs, info = self.env.reset(**kwargs)
+        return self.with_features(obs, self.sim.data.qvel) if self.features else obs, info
+
+    def step(self, action: Any) -> Any:
+        if not self.features:
+            return self.env.step(action)
+        before = self.sim.data.qpos.copy()
+        obs, *rest = self.env.step(action)
+        return self.with_features(obs, velocity_between(self.sim.model, before, self.sim.data.qpos, self.sim.dt)), *rest
+
+
+def amp_keys(space: gym.Space) -> list[str]:
+    return [key for key in leaves(space) if key.split(".")[0] == "amp"]
+
+
+def add_amp_group(envs: Envs, args: Args) -> None:
+    """Have the envs' observations carry the motion features, as a third group beside the actor's and the critic's."""
+    space = envs.layout.space
+    if isinstance(envs, SingleEnvs) and hasattr(envs.envs[0].unwrapped, "reset_model"):
+        envs.envs = [MotionEnv(env) for env in envs.envs]
+        space = envs.envs[0].observation_space
+    if not amp_keys(space):
+        raise UserError(f"--env-id {args.env_id} is no Gymnasium MuJoCo env, so it needs an 'amp' observation key.")
+    envs.layout = Layout(
+        space, {group: list(keys) for group, keys in envs.layout.groups.items()} | {"amp": amp_keys(space)}
+    )
+
+
+def pose_clip(env: MotionEnv, layout: Layout, qpos: np.ndarray) -> tuple[Tensor, list[tuple[np.ndarray, np.ndarray]]]:
+    """Put each frame into the simulator and read it as the policy's states are read. Also returns the states that
+    an episode can start from: those that do not end it on the first step."""
+    rows, starts = np.empty((len(qpos) - 1, len(layout.keys)), np.float32), []
+    space: Any = env.action_space
+    idle = np.where(
+        np.isfinite(space.high - space.low), np.nan_to_num(space.high) / 2 + np.nan_to_num(space.low) / 2, 0
+    )
+    for row, (before, after) in zip(rows, itertools.pairwise(qpos), strict=True):
+        state = after, velocity_between(env.sim.model, before, after, env.sim.dt)
+        env.draw_start = lambda _, state=state: state  # type: ignore[misc]
+        layout.write(row, env.reset(seed=0)[0])
+        if not env.step(idle.astype(space.dtype))[2]:
+            starts.append(state)
+    env.draw_start = lambda _: None
+    return layout.select(torch.from_numpy(rows), "amp"), starts
+
+
+class Motions:
+    """The clips as pairs of successive features, and as states for episodes to start from."""
+
+    def __init__(self, envs: Envs, args: Args) -> None:
+        env: Any = envs.envs[0] if isinstance(envs, SingleEnvs) else envs.env
+        sim, size = env.unwrapped, sum(envs.layout.groups["amp"].values())
+        dt = 1 / args.motion_fps if args.motion_fps else getattr(sim, "dt", getattr(sim, "step_dt", None))
+        if dt is None:
+            raise UserError(f"--env-id {args.env_id} has no `dt`. Give its steps a second with --motion-fps.")
+        clips = [(path, read_motion(path)) for path in args.motions] or [
+            ("(the synthetic walk)", importlib.import_module("amp_kit").synthetic_walk(args.env_id))
+        ]
+        weights = np.array(args.motion_weights or [1.0] * len(clips))
+        pairs, self.starts = [], []
+        for name, clip in clips:
+            if "qpos" in clip and isinstance(env, MotionEnv) and hasattr(sim, "_get_obs"):
+                features, starts = pose_clip(env, envs.layout, fit_qpos(name, clip, sim.model, dt))
+                if args.motion_reset_prob and len(starts) < len(features):
+                    bad = f"{len(features) - len(starts)} of {len(features)} frames"
+                    warnings.warn(
+                        f"--motions {name}: {bad} end an episode at once, so none starts there.", stacklevel=1
+                    )
+            elif "qpos" in clip and "features" not in clip:
+                raise UserError(f"--motions {name}: qpos needs a MujocoEnv with _get_obs(). Give a 'features' clip.")
+            else:
+                frames, times, steps = check_frames(name, clip, "features", dt)
+                if frames.shape[1] != size:
+                    raise UserError(f"--motions {name} has {frames.shape[1]} features, but the env's 'amp' has {size}.")
+                features, starts = torch.tensor(make_interp_spline(times, frames, k=1)(steps)).float(), []
+            pairs.append(torch.stack([features[:-1], features[1:]], dim=1))  # clip by clip, so no pair spans two
+            self.starts.append(starts)
+        self.pairs = torch.cat(pairs)  # (all pairs, 2, F)
+        shares = weights / weights.sum()
+        self.chances = torch.cat([torch.full((len(p),), s / len(p)) for p, s in zip(pairs, shares, strict=True)])
+        default = getattr(env, "features", None) if isinstance(env, MotionEnv) else None
+        self.names = default.names if default else getattr(sim, "amp_names", [f"amp[{i}]" for i in range(size)])
+
+        usable = weights * [bool(starts) for starts in self.starts]
+        if args.motion_reset_prob and usable.any() and isinstance(envs, SingleEnvs):
+            self.reset_prob, self.start_chances = args.motion_reset_prob, usable / usable.sum()
+            for env in envs.envs:
+                env.draw_start = self.draw_start
+
+    def draw_start(self, rng: np.random.Generator) -> Any:
+        if rng.random() >= self.reset_prob:
+            return None  # the env's own start, from which evaluation begins too
+        starts = self.starts[rng.choice(len(self.starts), p=self.start_chances)]
+        return starts[rng.integers(len(starts))]
+
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        return self.pairs[torch.multinomial(self.chances, count, replacement=True, generator=generator)]
+
+    def kl_terms(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each feature: KL(policy, clips) between Gaussians fitted to them, the policy's mean, the clips' mean."""
+        _, mean, var = moments(features)
+        clip_mean = self.chances @ self.pairs[:, 1]
+        clip_var = self.chances @ (self.pairs[:, 1] - clip_mean).square()
+        log_std, clip_log_std = ((v + 1e-4).log() / 2 for v in (var, clip_var))  # finite where a joint is held still
+        return gaussian_kl(*(x[:, None] for x in (mean, log_std, clip_mean, clip_log_std))), mean, clip_mean
+
+
+def style_reward(scores: Tensor, disc_loss: str) -> Tensor:
+    if disc_loss == "bce":
+        return nn.functional.softplus(scores).clamp(max=CLIP)  # -log(1 - sigmoid(D))
+    return (1 - 0.25 * (scores - 1).square()).clamp(min=0)
+
+
+def discriminator_loss(net: nn.Module, policy: Tensor, expert: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss on (M, 2F) normalized pairs from each side, and scalars to log under amp/."""
+    expert = expert.detach().requires_grad_()
+    policy_scores, expert_scores = net(policy), net(expert)
+    if args.disc_loss == "bce":
+        loss = 0.5 * (nn.functional.softplus(policy_scores).mean() + nn.functional.softplus(-expert_scores).mean())
+    else:
+        loss = 0.5 * ((policy_scores + 1).square().mean() + (expert_scores - 1).square().mean())
+    # A discriminator that is flat at the clips slopes gently toward them, which is what the policy needs to climb.
+    (slope,) = torch.autograd.grad(expert_scores.sum(), expert, create_graph=True)
+    penalty = slope.square().sum(-1).mean()
+    return loss + args.disc_grad_penalty / 2 * penalty, {
+        "disc_loss": loss,
+        "grad_penalty": penalty,
+        "policy_pred": policy_scores.mean(),
+        "expert_pred": expert_scores.mean(),
+        "accuracy_policy": (policy_scores < 0).float().mean(),
+        "accuracy_expert": (expert_scores > 0).float().mean(),
+    }
+
+
+class MotionPrior:
+    """The discriminator with its normalizer, optimizer, replay buffer and random stream. It leaves PPO's alone."""
+
+    def __init__(self, motions: Motions, args: Args, device: torch.device) -> None:
+        self.motions, self.args, self.device, size = motions, args, device, motions.pairs.shape[-1]
+        with torch.random.fork_rng(devices=[]):
+            self.net = mlp([2 * size, *args.disc_hidden_sizes, 1], "relu", last_gain=1.0).to(device)
+        self.norm = RunningNorm(size).to(device)  # one for both sides: two would hide a difference in the means
+        self.optimizer = torch.optim.Adam(self.net.parameters(), args.disc_learning_rate, fused=True)
+        self.generator = torch.Generator().manual_seed(derive_seed(args.seed, 4))
+        self.replay, self.saturated_for = torch.empty(0, 2, size, device=device), 0
+
+    def inputs(self, pairs: Tensor) -> Tensor:
+        return self.norm(pairs.to(self.device)).flatten(-2)
+
+    def draw(self, pairs: Tensor, count: int) -> Tensor:
+        return pairs[torch.randint(len(pairs), (count,), generator=self.generator)]
+
+    def learn(self, pairs: Tensor) -> tuple[Tensor, dict[str, float]]:
+        """Train on the policy's (B, 2, F) pairs, and give the style reward of each."""
+        args, measured = self.args, []
+        self.norm.update(torch.cat([pairs, self.motions.sample(len(pairs), self.generator).to(self.device)])[:, 1])
+        room = args.disc_replay_size - len(self.replay)
+        if room > 0:
+            self.replay = torch.cat([self.replay, pairs[:room]])
+        else:  # at random places, so that a few old pairs live long: the policy's past tricks are not forgotten
+            places = torch.randperm(len(self.replay), generator=self.generator)[: len(pairs)]
+            self.replay[places] = self.draw(pairs, len(places))
+        for _ in range(args.disc_steps):
+            old = args.disc_batch_size // 2
+            policy = torch.cat([self.draw(pairs, args.disc_batch_size - old), self.draw(self.replay, old)])
+            expert = self.motions.sample(args.disc_batch_size, self.generator)
+            loss, metrics = discriminator_loss(self.net, self.inputs(policy), self.inputs(expert), args)
+            measured.append(torch.stack(list(metrics.values())).detach())
+            self.optimizer.zero_grad()
+            loss.backward()
+            if nn.utils.get_total_norm([p.grad for p in self.net.parameters() if p.grad is not None]).isfinite():
+                self.optimizer.step()
+        with torch.no_grad():
+            style = style_reward(self.net(self.inputs(pairs)).squeeze(-1), args.disc_loss)
+        return style, dict(zip(metrics, torch.stack(measured).mean(0).tolist(), strict=True))
+
+    def rewards(self, rollout: Rollout, layout: Layout) -> tuple[Tensor, dict[str, float]]:
+        """The mix of task and style. A pair ends in the observation from before any reset, so none spans one."""
+        pairs = torch.stack([layout.select(obs, "amp") for obs in (rollout.obs, rollout.final_obs)], dim=2).flatten(
+            0, 1
+        )
+        style, metrics = self.learn(pairs)
+        kl, mean, clip_mean = self.motions.kl_terms(pairs[:, 1].cpu())
+        metrics["style_reward"], metrics["task_reward"] = style.mean().item(), rollout.rewards.mean().item()
+        metrics["policy_expert_kl"] = kl.sum().item()
+
+        saturated = min(metrics["accuracy_policy"], metrics["accuracy_expert"]) > 0.99 and metrics["style_reward"] < 0.1
+        self.saturated_for = self.saturated_for + 1 if saturated else 0
+        if self.saturated_for == 30 and self.args.style_weight:
+            worst = (
+                f"{self.motions.names[i]} (KL {kl[i]:.1f}, mean {mean[i]:.2f} against the clips' {clip_mean[i]:.2f})"
+                for i in kl.argsort(descending=True)[:3].tolist()
+            )
+            warnings.warn(
+                f"The discriminator is saturated, so the style reward says little. The policy is given away by: "
+                f"{'; '.join(worst)}. Check these for an offset, a sign or a unit in the clips.",
+                stacklevel=1,
+            )
+        rewards = torch.lerp(rollout.rewards, style.view_as(rollout.rewards), self.args.style_weight)
+        return rewards, {f"amp/{name}": value for name, value in metrics.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {name: getattr(self, name).state_dict() for name in ("net", "norm", "optimizer")}
+        return parts | {"replay": self.replay, "rng": self.generator.get_state()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name in ("net", "norm", "optimizer"):
+            getattr(self, name).load_state_dict(saved[name])
+        self.optimizer.param_groups[0]["lr"] = self.args.disc_learning_rate
+        self.replay = saved["replay"][: self.args.disc_replay_size].to(self.device)
+        self.generator.set_state(saved["rng"])
+
+
+# ------------------------------------------------- Loss and update --------------------------------------------------
+
+
+def gaussian_kl(mean_old: Tensor, log_std_old: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    """The exact KL(old, new) of diagonal Gaussians, summed over the last dimension."""
+    log_var_ratio = 2 * (log_std_old - log_std)
+    return 0.5 * (log_var_ratio.expm1() - log_var_ratio + ((mean - mean_old) * (-log_std).exp()).square()).sum(-1)
+
+
+def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss of one minibatch, and scalars to log under losses/."""
+    mean, values = agent.actor(batch.actor_obs), agent.critic(batch.critic_obs).squeeze(-1)
+    log_ratio = gaussian_log_prob(batch.actions, mean, agent.log_std) - batch.log_probs
+    ratio = log_ratio.exp()
+
+    advantages = batch.advantages
+    if args.norm_adv:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -torch.min(advantages * ratio, advantages * clipped_ratio).mean()
+
+    value_error = (values - batch.returns).square()
+    if args.clip_vloss:
+        clipped_values = values.clamp(batch.values - args.clip_coef, batch.values + args.clip_coef)
+        value_error = torch.max(value_error, (clipped_values - batch.returns).square())
+    value_loss = 0.5 * value_error.mean()
+
+    entropy = (agent.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+    # Far outside the bounds every sample clips to the same action, and nothing else would bring the mean back.
+    bound_loss = (agent.bounded * (mean.abs() - 1).relu().square()).sum(-1).mean()
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy + args.bound_coef * bound_loss
+
+    with torch.no_grad():
+        return loss, {
+            "policy_loss": policy_loss.detach(),
+            "value_loss": value_loss.detach(),
+            "entropy": entropy.detach(),
+            "bound_loss": bound_loss.detach(),
+            "approx_kl": (ratio - 1 - log_ratio).mean(),
+            "old_approx_kl": -log_ratio.mean(),
+            "mean_kl_divergence": gaussian_kl(batch.means, batch.log_stds, mean, agent.log_std).mean(),
+            "clipfrac": (ratio != clipped_ratio).float().mean(),
+        }
+
+
+def adapt_lr(lr: float, kl: float, desired_kl: float, stopped_at: float | None = None) -> float:
+    """`stopped_at` is the share of the update that was done when --target-kl stopped it.
+
+    A stop caps the KL that we see, so an early one counts as too high and no stopped update raises the rate.
+    """
+    if kl > 2 * desired_kl or (stopped_at is not None and stopped_at < 0.5):
+        lr /= 1.5
+    elif kl < desired_kl / 2 and stopped_at is None:
+        lr *= 1.5
+    return min(max(lr, 1e-5), 1e-2)
+
+
+def schedule_lr(optimizer: Any, last: dict[str, float], global_step: int, args: Args) -> None:
+    """Set the learning rate for the next update, from the metrics of the last."""
+    left = 1 - global_step / (args.total_timesteps // args.batch_size * args.batch_size) if args.anneal_lr else 1
+    group = optimizer.param_groups[0]
+    if args.desired_kl is None:
+        group["lr"] = args.learning_rate * left
+    elif last:
+        stopped_at = last["update/epochs"] / args.update_epochs if last["update/early_stopped"] else None
+        group["lr"] = adapt_lr(group["lr"], last["update/last_kl"], args.desired_kl * left, stopped_at)
+
+
+def update(agent: Agent, optimizer: torch.optim.Adam, batch: Batch, args: Args) -> dict[str, float]:
+    """Epochs of minibatch steps, until they run out or the policy has moved too far."""
+    measured: list[dict[str, float]] = []
+    for _ in range(args.update_epochs):
+        for indices in torch.randperm(len(batch.actions), device=batch.actions.device).tensor_split(
+            args.num_minibatches
+        ):
+            loss, metrics = ppo_loss(agent, Batch(*(x[indices] for x in batch)), args)
+            measured.append({name: value.item() for name, value in metrics.items()})
+            if args.target_kl is not None and measured[-1]["approx_kl"] > args.target_kl:
+                break  # before the step: the policy is already too far from the one that made the data
+            optimizer.zero_grad()
+            loss.backward()
+            measured[-1]["grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm).item()
+            if math.isfinite(measured[-1]["grad_norm"]):
+                optimizer.step()
+        else:
+            continue
+        break
+    agent.log_std.data.clamp_(math.log(MIN_STD), math.log(MAX_STD))
+    return update_metrics(measured, batch, args)
+
+
+def update_metrics(measured: list[dict[str, float]], batch: Batch, args: Args) -> dict[str, float]:
+    """Average what the minibatches measured. One without a gradient norm is the one that stopped the update."""
+    metrics = {}
+    for name in measured[0]:
+        finite = [row[name] for row in measured if math.isfinite(row.get(name, math.nan))]
+        metrics[f"losses/{name}"] = sum(finite) / len(finite) if finite else math.nan
+    norms = [row["grad_norm"] for row in measured if "grad_norm" in row]
+    steps = sum(map(math.isfinite, norms))
+    metrics |= {
+        "losses/explained_variance": (1 - (batch.returns - batch.values).var() / batch.returns.var()).item(),
+        "update/epochs": len(norms) / args.num_minibatches,
+        "update/optimizer_steps": steps,
+        "update/rejected_steps": len(norms) - steps,
+        "update/early_stopped": len(measured) - len(norms),
+        "update/last_kl": measured[-1]["mean_kl_divergence"],
+    }
+    if metrics["update/early_stopped"]:
+        metrics["update/stop_epoch"], metrics["update/stop_minibatch"] = divmod(len(norms), args.num_minibatches)
+        metrics["update/stop_kl"] = measured[-1]["approx_kl"]
+    return metrics
+
+
+# --------------------------------------- Evaluation, checkpoints and logging ----------------------------------------
+
+FORMAT_VERSION = 1
+MAX_CHECKPOINT_BYTES = 8 * 2**30
+MAX_EVAL_STEPS = 10_000  # an evaluation episode is cut here, unless the env declares a time limit
+VIDEO_SECONDS, VIDEO_FPS = 10, 20  # at most
+NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs")  # the weights mean nothing under other values
+RUN_FLAGS = ("env_id", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward", "motions", "disc_loss")
+
+
+def rng_states() -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    cuda = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    numpy = kind, np.asarray(keys).tolist(), *rest
+    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state(), "cuda": cuda}
+
+
+def set_rng_states(states: dict[str, Any]) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if states["cuda"] and torch.cuda.is_available():
+        torch.cuda.set_rng_state(states["cuda"][0])
+
+
+@contextlib.contextmanager
+def own_envs(args: Args, num_envs: int, **extra: Any) -> Iterator[Envs]:
+    """Envs on a random stream of their own, the same every time. Training's stream is put back afterwards."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(set_rng_states, rng_states())
+        seed_everything(derive_seed(args.seed, 1))
+        yield stack.enter_context(contextlib.closing(make_envs(args, num_envs, **extra)))
+
+
+def time_limit(envs: Envs) -> int:
+    env = envs.envs[0] if isinstance(envs, SingleEnvs) else envs.env
+    return getattr(getattr(env, "spec", None), "max_episode_steps", None) or MAX_EVAL_STEPS
+
+
+@torch.no_grad()
+def evaluate(agent: Agent, args: Args) -> dict[str, float]:
+    """Play the mean action. Each env counts its first episode alone: the first N to end would favour short ones."""
+    agent, results = copy.deepcopy(agent).eval(), []
+    rounds = math.ceil(args.eval_episodes / args.num_envs)
+    with own_envs(args, math.ceil(args.eval_episodes / rounds)) as envs:
+        for i in range(rounds):
+            envs.reset(derive_seed(args.seed, 2, i))
+            playing, totals = torch.ones(envs.num_envs, dtype=torch.bool), torch.zeros(envs.num_envs, 3).double()
+            totals[:, 2] = math.nan  # return, length, success
+            for _ in range(time_limit(envs)):
+                actions = agent(envs.layout.select(envs.obs, "actor").to(agent.log_std.device))
+                step = Step(*(x.cpu() for x in envs.step(actions)))
+                totals[:, 0] += step.reward.where(playing, 0)
+                totals[:, 1] += playing
+                totals[:, 2] = totals[:, 2].fmax(step.success.where(playing, math.nan))
+                playing &= ~(step.terminated | step.truncated)
+                if not playing.any():
+                    break
+            else:
+                warnings.warn(f"Evaluation episodes were cut after {time_limit(envs)} steps.", stacklevel=1)
+            results.append(totals)
+    return episode_means(torch.cat(results)[: args.eval_episodes], prefix="") | {"episodes": args.eval_episodes}
+
+
+@torch.no_grad()
+def film(agent: Agent, args: Args, seconds: float = VIDEO_SECONDS) -> bytes:
+    """The start of the first evaluation episode as an mp4, small and without effects: software rendering is slow."""
+    with own_envs(args, 1, render_mode="rgb_array") as envs:
+        env = (envs.envs[0] if isinstance(envs, SingleEnvs) else envs.env).unwrapped
+        if renderer := getattr(env, "mujoco_renderer", None):
+            renderer.width, renderer.height = min(renderer.width, 320), min(renderer.height, 240)
+            env.model.vis.quality.offsamples = env.model.light_castshadow[:] = env.model.mat_reflectance[:] = 0
+        fps = env.metadata.get("render_fps") or VIDEO_FPS
+        stride, frames = math.ceil(fps / VIDEO_FPS), []
+        envs.reset(derive_seed(args.seed, 2, 0))
+        for t in range(max(1, int(seconds * fps))):
+            if t % stride == 0:
+                frames.append(torch.as_tensor(np.array(env.render())).squeeze(0).numpy())
+            step = envs.step(agent(envs.layout.select(envs.obs, "actor").to(agent.log_std.device)))
+            if step.terminated | step.truncated:
+                break
+    imwrite = importlib.import_module("imageio.v3").imwrite
+    return imwrite("<bytes>", frames, extension=".mp4", plugin="FFMPEG", fps=fps / stride, macro_block_size=2)
+
+
+def export_onnx(agent: Agent, path: str | Path) -> None:
+    """One file from raw actor observations to the env's actions, with the observation's layout in its metadata."""
+    policy, example = copy.deepcopy(agent).cpu().eval(), torch.zeros(2, len(agent.actor_norm.mean))
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program: Any = torch.onnx.export(
+            policy,
+            (example,),
+            input_names=["obs"],
+            output_names=["actions"],
+            dynamic_shapes=[{0: "batch"}],
+            verbose=False,
+        )
+    layout = [{"key": key, "size": size} for key, size in agent.layout.groups["actor"].items()]
+    program.model.metadata_props["obs_layout"] = json.dumps(layout)
+    write_file(Path(path), program.model_proto.SerializeToString())
+
+
+def check_outputs(agent: Agent, args: Args) -> None:
+    """Find out now, not after training, whether the export, the video and W&B can work."""
+    for name, package in (("export", "onnxscript"), ("capture_video", "imageio_ffmpeg"), ("track", "wandb")):
+        if getattr(args, name) and not importlib.util.find_spec(package):
+            raise UserError(f"{flag(name, True)} needs a package: pip install {package.replace('_', '-')}")
+    if args.export:
+        write_file(trial := Path(f"{args.export}.trial"), b"")
+        trial.unlink()
+    if args.capture_video:
+        try:
+            film(agent, args, seconds=0)
+        except Exception as error:
+            raise UserError(
+                f"--capture-video cannot film {args.env_id}: {error}. The env needs render_mode='rgb_array' and, for "
+                "MuJoCo without a display, EGL (apt install libegl1 libgl1-mesa-dri). Or drop the flag."
+            ) from None
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. What was saved before is intact.") from None
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Atomic: whenever the process dies or the disk fills, `path` is the old file or the new one, whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(partial, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def save_checkpoint(path: str | Path, checkpoint: dict[str, Any]) -> None:
+    torch.save(checkpoint, buffer := io.BytesIO())
+    write_file(Path(path), buffer.getvalue())
+
+
+def load_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Read plain data only: nothing in the file can run."""
+    foreign = UserError(f"{path} is not a checkpoint of these scripts. Use a run's latest.pt or best.pt.")
+    try:
+        with open(path, "rb") as file:
+            if not b"PK".startswith(file.read(2)):
+                raise foreign
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_CHECKPOINT_BYTES:
+                raise UserError(f"{path} holds more than the {MAX_CHECKPOINT_BYTES >> 30} GB that a checkpoint may.")
+            if archive.testzip():  # torch.load does not look at the checksums
+                raise zipfile.BadZipFile
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}. Name a run's .pt file.") from None
+    except UserError:
+        raise
+    except Exception:
+        raise UserError(
+            f"{path} is cut off or damaged. Copy it again, or use another checkpoint of that run."
+        ) from None
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        if checkpoint["format_version"] <= FORMAT_VERSION and {"args", "spaces", "agent"} <= checkpoint.keys():
+            return checkpoint
+        version = checkpoint["format_version"]
+    except Exception:
+        raise foreign from None
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} has the newer format {version}. This script reads up to {FORMAT_VERSION}: upgrade it.")
+    raise foreign
+
+
+def spaces_of(agent: Agent) -> dict[str, Any]:
+    groups = agent.layout.groups
+    return {
+        "actor observations": groups["actor"],
+        "critic observations": groups["critic"],
+        "actions": agent.action_shape,
+    }
+
+
+def refuse_changes(args: Args, saved: dict[str, Any], names: Sequence[str], source: Any, fix: str) -> None:
+    for name in names:
+        if name in saved and (value := getattr(args, name, saved[name])) != saved[name]:
+            raise UserError(f"{source} was made with {flag(name, saved[name])}, not {flag(name, value)}. {fix}")
+
+
+def restore(parts: dict[str, Any], checkpoint: dict[str, Any], args: Args, source: Any) -> None:
+    """Load the parts (agent, optimizer, ...) that the checkpoint has, if they are for this env and this network."""
+    refuse_changes(args, checkpoint["args"], NETWORK_FLAGS, source, "Keep that value, or train from scratch.")
+    for name, size in spaces_of(parts["agent"]).items():
+        if (saved := checkpoint["spaces"].get(name)) != size:
+            raise UserError(f"{source} is for {name} of size {saved}, but --env-id {args.env_id} has {size}.")
+    for name, part in parts.items():
+        try:
+            if name in checkpoint:
+                part.load_state_dict(checkpoint[name])
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise UserError(f"The {name} in {source} does not fit this script's: {error}") from None
+
+
+def strict_json(value: Any, **options: Any) -> str:
+    """JSON has no NaN or infinity: they become null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), **options)
+
+
+def new_run_dir(args: Args) -> Path:
+    name = re.sub(r"[^\w.+-]", "-", f"{args.env_id[-100:]}__{args.exp_name[:100]}__{args.seed}__{int(time.time())}")
+    for attempt in itertools.count(1):
+        folder = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
+        with writing(folder):
+            folder.parent.mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                break
+    return folder
+
+
+class Interrupts(contextlib.AbstractContextManager):
+    """Holds back SIGTERM and Ctrl-C while the learner is half updated, and lets them through inside `allowed`."""
+
+    received, open = 0, False
+
+    def __enter__(self) -> "Interrupts":
+        signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        self.before = {number: signal.signal(number, self.handle) for number in signals}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self.before.items():
+            signal.signal(number, handler)
+
+    def handle(self, number: int, _: object) -> None:
+        self.received = number
+        if self.open:
+            self.open = False
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def allowed(self) -> Iterator[None]:
+        self.open = True
+        try:
+            if self.received:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self.open = False
+
+
+class Logger:
+    """Sends metrics to TensorBoard, to W&B and to the progress bar."""
+
+    def __init__(self, args: Args, folder: Path, run_id: str, global_step: int) -> None:
+        self.wandb: Any = None
+        if args.track:
+            try:
+                names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "group": args.wandb_group}
+                self.wandb = importlib.import_module("wandb").init(
+                    **names, name=folder.resolve().name, id=run_id, resume="allow", dir=folder, config=vars(args)
+                )
+                self.wandb.define_metric("*", step_metric="global_step")  # W&B's own step cannot go back on resume
+            except Exception as error:
+                raise UserError(f"--track: {error}. Run `wandb login`, or set WANDB_MODE=offline.") from None
+        self.path = folder / f"events.out.tfevents.{time.time():.6f}"
+        with writing(self.path):
+            self.events = RecordWriter(open(self.path, "wb", buffering=0))
+        self.write(file_version="brain.Event:2")
+        self.write(step=global_step + 1, session_log={"status": "START"})  # hides what a killed run logged past here
+        pause = 0.2 if sys.stderr.isatty() else 30
+        self.bar = tqdm(
+            total=args.total_timesteps, initial=global_step, unit="step", unit_scale=True, mininterval=pause
+        )
+
+    def write(self, **event: Any) -> None:
+        with writing(self.path):  # one event for all tags: SummaryWriter's one for each costs ten times as much
+            self.events.write(Event(wall_time=time.time(), **event).SerializeToString())
+
+    def log(self, metrics: dict[str, float], global_step: int) -> None:
+        self.write(step=global_step, summary={"value": [{"tag": k, "simple_value": v} for k, v in metrics.items()]})
+        self.track(lambda: self.wandb.log(metrics | {"global_step": global_step}))
+        if "charts/episodic_return" in metrics:
+            self.bar.set_postfix_str(f"return {metrics['charts/episodic_return']:.1f}", refresh=False)
+        self.bar.update(global_step - self.bar.n)
+
+    def log_video(self, path: Path, global_step: int) -> None:
+        self.track(
+            lambda: self.wandb.log(
+                {"video": sys.modules["wandb"].Video(str(path), format="mp4"), "global_step": global_step}
+            )
+        )
+
+    def track(self, call: Callable[[], Any]) -> None:
+        try:
+            if self.wandb:
+                call()
+        except Exception as error:
+            warnings.warn(f"W&B failed, and training goes on without it: {error}", stacklevel=1)
+            self.wandb = None
+
+    def close(self, failed: bool) -> None:
+        self.bar.close()
+        self.events.close()
+        self.track(lambda: self.wandb.finish(exit_code=int(failed)))
+
+
+class Run:
+    """A run's folder and counters: resumes on entry; then logs, evaluates and saves; says how it ended on exit."""
+
+    def __init__(self, args: Args, parts: dict[str, Any], interrupts: Interrupts) -> None:
+        self.args, self.parts, self.agent, self.interrupts = args, parts, parts["agent"], interrupts
+        self.global_step = self.num_updates = self.first_step = self.bad_updates = 0
+        self.best_return, self.started, self.filming = -math.inf, time.perf_counter(), 0.0
+        self.metrics: dict[str, float] = {}  # the last value of each tag
+        self.eval: dict[str, float] | None = None
+        self.run_id, self.already_finished = uuid.uuid4().hex[:12], False
+
+    def __enter__(self) -> "Run":
+        args = self.args
+        if args.checkpoint:
+            if args.run_dir and Path(args.run_dir).resolve() == Path(args.checkpoint).resolve().parent:
+                raise UserError(
+                    f"--run-dir {args.run_dir} holds --checkpoint. Name a new folder, or drop --checkpoint."
+                )
+            self.load(load_checkpoint(args.checkpoint), args.checkpoint)
+            self.first_step = self.global_step
+            more = f"an update more than the checkpoint's {self.global_step} steps (or add --evaluate)"
+            require(args, "total_timesteps", lambda _: self.has_budget, more)
+        self.folder = Path(args.run_dir) if args.run_dir else new_run_dir(args)
+        with writing(self.folder), contextlib.ExitStack() as on_error:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.lock = filelock.FileLock(self.folder / ".lock")  # the system frees it when its process dies
+            try:
+                on_error.enter_context(self.lock.acquire(timeout=1))
+            except filelock.Timeout:
+                raise UserError(f"--run-dir {self.folder} is in use by another process. Name another.") from None
+            self.resume()
+            if self.already_finished:
+                print(f"The run in {self.folder} is finished. Raise --total-timesteps to go on.")
+            else:
+                self.begin()
+            on_error.pop_all()
+        return self
+
+    @property
+    def has_budget(self) -> bool:
+        return not self.already_finished and self.global_step + self.args.batch_size <= self.args.total_timesteps
+
+    def load(self, checkpoint: dict[str, Any], source: Any) -> None:
+        restore(self.parts, checkpoint, self.args, source)
+        set_rng_states(checkpoint["rng"])
+        self.global_step, self.num_updates = checkpoint["global_step"], checkpoint["num_updates"]
+        if self.args.seed != checkpoint["args"]["seed"]:  # starting values give way to saved ones, unless changed
+            seed_everything(self.args.seed)
+        if self.args.learning_rate != checkpoint["args"]["learning_rate"]:
+            self.parts["optimizer"].param_groups[0]["lr"] = self.args.learning_rate
+        if self.args.init_std != checkpoint["args"]["init_std"]:
+            self.agent.log_std.data.fill_(math.log(self.args.init_std))
+
+    def resume(self) -> None:
+        args, latest, self.summary = self.args, self.folder / "latest.pt", {}
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+            self.summary = dict(json.loads((self.folder / "summary.json").read_bytes()))
+        self.run_id, finished = self.summary.get("run_id", self.run_id), self.summary.get("status") == "finished"
+        if not latest.exists():
+            if finished or (self.folder / "best.pt").exists():
+                same = finished and self.summary["args"] == json.loads(strict_json(vars(args)))
+                if not same or args.export:
+                    raise UserError(f"--run-dir {self.folder} holds a run, but no latest.pt to resume. Name another.")
+                self.already_finished = True
+            return
+        checkpoint = load_checkpoint(latest)
+        fixed = RUN_FLAGS + NETWORK_FLAGS + (("checkpoint",) if args.checkpoint else ())
+        refuse_changes(args, checkpoint["args"], fixed, f"The run in {self.folder}", "Use a new --run-dir.")
+        self.load(checkpoint, latest)
+        for name, before in checkpoint["args"].items():
+            if name != "run_dir" and (value := getattr(args, name, before)) != before:
+                print(f"Changed: {flag(name, before)} is now {flag(name, value)}")
+        self.run_id, self.first_step, self.best_return, self.metrics, self.eval = (
+            checkpoint["run"][name] for name in ("run_id", "first_step", "best_return", "train", "eval")
+        )
+        self.started -= checkpoint["run"]["elapsed_s"]
+        self.already_finished = finished and not self.has_budget
+        if not self.already_finished:
+            print(f"Resuming at step {self.global_step}, update {self.num_updates}")
+
+    def begin(self) -> None:
+        print(
+            f"Run folder: {self.folder}", *(f"{k}: {v}" for k, v in spaces_of(self.agent).items()), sep="\n", flush=True
+        )
+        source, copied = Path(__file__).read_bytes(), self.folder / Path(__file__).name
+        if copied.exists() and copied.read_bytes() != source:  # edited since the run began: keep both
+            copied = copied.with_stem(f"{copied.stem}_from_step_{self.global_step}")
+        write_file(copied, source)
+        self.first_update = self.num_updates
+        self.write_summary("running")
+        self.logger = Logger(self.args, self.folder, self.run_id, self.global_step)
+
+    def record(self, metrics: dict[str, float]) -> None:
+        """Count an update and log it; evaluate and save if it is time."""
+        args = self.args
+        self.global_step, self.num_updates = self.global_step + args.batch_size, self.num_updates + 1
+        metrics["charts/learning_rate"] = self.parts["optimizer"].param_groups[0]["lr"]
+        metrics["charts/action_std"] = self.agent.log_std.exp().mean().item()
+        metrics["charts/SPS"] = (self.global_step - self.first_step) / (time.perf_counter() - self.started)
+        self.log(metrics)
+        mostly_rejected = metrics["update/rejected_steps"] > metrics["update/optimizer_steps"]
+        self.bad_updates = self.bad_updates + 1 if mostly_rejected else 0
+        if self.bad_updates >= 5:
+            culprits = [tag for tag, value in metrics.items() if not math.isfinite(value)] or ["losses/grad_norm"]
+            raise UserError(
+                f"Gradients were not finite for {self.bad_updates} updates in a row, nor {', '.join(culprits)}. "
+                "Check the loss and the size of observations and rewards, or lower --learning-rate."
+            )
+        if args.eval_interval and self.num_updates % args.eval_interval == 0 and self.has_budget:
+            self.evaluate()
+        if args.save_interval and self.num_updates % args.save_interval == 0:
+            self.save(*[f"update_{self.num_updates}.pt"] * args.keep_checkpoints)
+
+    def log(self, metrics: dict[str, float]) -> None:
+        self.metrics |= metrics
+        self.logger.log(metrics, self.global_step)
+
+    def evaluate(self) -> None:
+        with self.interrupts.allowed():
+            result = evaluate(self.agent, self.args) if self.args.eval_episodes else None
+            began = time.perf_counter()  # until the closing one, videos get a twentieth of the time
+            if self.args.capture_video and (not self.has_budget or self.filming < (began - self.started) / 20):
+                write_file(path := self.folder / "videos" / f"step_{self.global_step}.mp4", film(self.agent, self.args))
+                self.logger.log_video(path, self.global_step)
+                self.filming += time.perf_counter() - began
+        if result:
+            self.eval = result
+            self.log({f"eval/{name}": value for name, value in result.items() if name != "episodes"})
+            if result.get("episodic_return", -math.inf) > self.best_return:
+                self.best_return = result["episodic_return"]
+                self.save("best.pt")
+
+    def progress(self) -> dict[str, Any]:
+        elapsed = time.perf_counter() - self.started
+        sps = (self.global_step - self.first_step) / elapsed
+        return {"run_id": self.run_id, "elapsed_s": elapsed, "sps": sps, "train": self.metrics, "eval": self.eval}
+
+    def save(self, *also: str) -> None:
+        if self.args.save_model:
+            checkpoint = {name: part.state_dict() for name, part in self.parts.items()} | {
+                "format_version": FORMAT_VERSION,
+                "args": vars(self.args),
+                "spaces": spaces_of(self.agent),
+                "global_step": self.global_step,
+                "num_updates": self.num_updates,
+                "rng": rng_states(),
+                "run": self.progress() | {"first_step": self.first_step, "best_return": self.best_return},
+            }
+            for name in ("latest.pt", *also):
+                save_checkpoint(self.folder / name, checkpoint)
+        self.write_summary("running")
+
+    def write_summary(self, status: str) -> None:
+        versions = {"python": sys.version.split()[0]}
+        for package in ("torch", "gymnasium", "numpy", "mujoco"):
+            if package in sys.modules:
+                versions[package] = str(sys.modules[package].__version__)
+        counters = {"status": status, "global_step": self.global_step, "num_updates": self.num_updates}
+        self.summary = counters | self.progress() | {"args": vars(self.args), "versions": versions}
+        write_file(self.folder / "summary.json", strict_json(self.summary, indent=2).encode())
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.lock.release)
+            if not self.already_finished:
+                status = "failed"
+                try:
+                    status = self.end(error)
+                finally:
+                    self.logger.close(failed=status == "failed")
+                    with contextlib.suppress(*[UserError] * (status == "failed")):  # do not hide the first error
+                        self.write_summary(status)
+                if status == "interrupted":
+                    print(f"Interrupted at step {self.global_step}. To go on, add: --run-dir {self.folder}")
+                    sys.exit(128 + (self.interrupts.received or signal.SIGINT))
+
+    def end(self, error: BaseException | None) -> str:
+        if error is not None and not isinstance(error, KeyboardInterrupt):
+            return "failed"
+        if self.num_updates > self.first_update:
+            self.save()
+        if error is None:
+            with contextlib.suppress(KeyboardInterrupt):
+                self.evaluate()
+                self.save()
+                return "finished"
+        return "interrupted"
+
+
+def evaluate_checkpoint(args: Args, device: torch.device) -> dict[str, Any]:
+    checkpoint = load_checkpoint(str(args.checkpoint))
+    with own_envs(args, 1) as envs:
+        agent = Agent(envs.layout, envs.action_space, args).to(device)
+    restore({"agent": agent}, checkpoint, args, args.checkpoint)
+    check_outputs(agent, args)
+    if args.capture_video:
+        folder = Path(args.run_dir or Path(str(args.checkpoint)).parent)
+        write_file(path := folder / "videos" / f"evaluate_{time.time_ns()}.mp4", film(agent, args))
+        print(f"Video: {path}")
+    if args.export:
+        export_onnx(agent, args.export)
+    return {"eval": evaluate(agent, args) if args.eval_episodes else {"episodes": 0}}
+
+
+# ----------------------------------------------------- Training -----------------------------------------------------
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, or go on training, and return what summary.json holds."""
+    check_args(args)
+    check_amp_args(args)
+    device = set_up_torch(args)
+    with contextlib.closing(make_envs(args, args.num_envs)) as envs:
+        add_amp_group(envs, args)
+        prior = MotionPrior(Motions(envs, args), args, device)
+        agent = Agent(envs.layout, envs.action_space, args).to(device)
+        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        scale_rewards, episodes = RewardScaler(args.gamma, args.norm_reward).to(device), Episodes()
+        check_outputs(agent, args)
+        parts = {"agent": agent, "optimizer": optimizer, "reward_scaler": scale_rewards, "motion_prior": prior}
+
+        with Interrupts() as interrupts, Run(args, parts, interrupts) as run:
+            envs.reset(derive_seed(args.seed, 0, run.num_updates))
+            while run.has_budget:
+                began = time.perf_counter()
+                with interrupts.allowed():
+                    rollout = collect_rollout(agent, envs, draw_noise(agent, args.num_steps, args.num_envs))
+                check_finite(rollout, envs.layout, run.global_step)
+                metrics = episode_means(episodes.finished(rollout))
+                rewards, amp_metrics = prior.rewards(rollout, envs.layout)
+                rewards, metrics = scale_rewards(rewards, rollout.done), metrics | amp_metrics
+                if agent.actor_norm.count == 0:  # the very first rollout only primes the normalizers
+                    agent.update_normalizers(rollout.obs)
+                    continue
+
+                collected = time.perf_counter()
+                schedule_lr(optimizer, run.metrics, run.global_step, args)
+                metrics |= update(agent, optimizer, make_batch(agent, rollout, rewards, args), args)
+                agent.update_normalizers(rollout.obs)  # only now, so that the update's first ratio was 1
+                run.record(
+                    metrics | {"time/rollout": collected - began, "time/update": time.perf_counter() - collected}
+                )
+    if args.export:
+        export_onnx(agent, args.export)
+    return run.summary
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        args = parse_args(argv)
+        if args.capture_video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+            os.environ.setdefault("MUJOCO_GL", "egl")
+        if args.evaluate:
+            check_args(args)
+        summary = evaluate_checkpoint(args, set_up_torch(args)) if args.evaluate else train(args)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if summary and summary["eval"]:
+        print(strict_json(summary["eval"]))
+
+
+if __name__ == "__main__":
+    main()
