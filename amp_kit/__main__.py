@@ -3,6 +3,7 @@
 import ctypes.util
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Literal
 
@@ -67,10 +68,11 @@ def preview(
     from amp_kit.preview import find_problems, write_video
 
     env = make_env(env_id, env_kwargs)
+    warnings.filterwarnings("ignore", ".*outside its range")  # listed below, with their times
     try:
         qpos = ppo_amp.load_motion(str(clip), env.model, env.dt)  # exactly what the trainer will see
     except ppo_amp.UserError as error:
-        raise KitError(str(error)) from None
+        raise KitError(str(error).removeprefix("--motions ")) from None
     print(*find_problems(env.model, qpos, 1 / env.dt) or ["no limit violations and no floor penetration"], sep="\n")
     video = video or clip.with_suffix(".mp4")
     write_video(video, env.model, qpos, 1 / env.dt)

@@ -2,7 +2,9 @@
 
 import mujoco
 import numpy as np
-from scipy.ndimage import gaussian_filter1d, grey_opening
+from scipy.ndimage import gaussian_filter1d, grey_opening, maximum_filter1d
+
+from amp_kit.skeleton import FEET, SHIN, SIDES, THIGH
 
 
 def solid_geoms(model: mujoco.MjModel) -> list[int]:
@@ -44,3 +46,26 @@ def floor_level(heights: np.ndarray, still: np.ndarray, fps: float) -> np.ndarra
     contact = np.flatnonzero((above < 0.01) | (resting & (above < 0.12)))
     level = np.minimum(np.interp(np.arange(len(lowest)), contact, lowest[contact]), lowest)
     return gaussian_filter1d(level, 0.03 * fps, mode="nearest")
+
+
+def clear_swing_feet(model: mujoco.MjModel, qpos: np.ndarray, root: np.ndarray, fps: float) -> None:
+    """Bends a leg of the planar humanoid where its moving foot hangs lower than the planted one.
+
+    People clear the floor partly by rolling the pelvis and swinging the leg outward, and a plane has neither.
+    """
+    heights, centres = clearances(model, qpos, [model.geom(foot).id for foot in FEET])
+    still = planted(centres, root, fps)
+    dip = heights[:, ::-1] - heights
+    dip = np.where(still[:, ::-1] & ~still & (dip < 0.06), np.maximum(dip - 0.012, 0), 0)
+    spread = maximum_filter1d(dip, 2 * round(0.035 * fps) + 1, axis=0)
+    for side, lift in zip(SIDES, gaussian_filter1d(spread, 0.035 * fps, axis=0).T, strict=True):
+        columns = [model.joint(f"{side}_{joint}").qposadr[0] for joint in ("hip_y", "knee", "ankle_y")]
+        frames = np.flatnonzero(lift > 1e-4)
+        hip, knee, _ = qpos[frames][:, columns].T
+        # The ankle from the hip, as a complex number whose real part points down and whose angle is the hinges'.
+        thigh = np.exp(1j * (qpos[frames, model.joint("root_pitch").qposadr[0]] + hip))
+        ankle = thigh * (THIGH + SHIN * np.exp(1j * knee)) - lift[frames]
+        bent = np.arccos(np.clip((np.abs(ankle) ** 2 - THIGH**2 - SHIN**2) / (2 * THIGH * SHIN), -1, 1))
+        swing = np.angle(ankle / (thigh * (THIGH + SHIN * np.exp(1j * bent))))
+        qpos[np.ix_(frames, columns)] += np.c_[swing, bent - knee, knee - bent - swing]
+        qpos[:, columns] = np.clip(qpos[:, columns], *model.jnt_range[columns].T)  # planar: one column for each joint

@@ -16,6 +16,7 @@ from amp_kit.geometry import about, inverse
 ITERATIONS = 20
 SMOOTHING_SECONDS = 0.05  # how long a flip is spread over
 SPARE_SPEED = 5.0  # rad/s: a hinge flips if it is this much faster than twice the rotation that it follows
+TOP_SPEED = 40.0  # rad/s: anything faster is a glitch in the recording, and is smoothed like a flip
 
 
 def compose(axes: str, angles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -74,6 +75,7 @@ def fit_hinges(target: np.ndarray, axes: str, limits: np.ndarray, fps: float, we
     free = closed_form(target, axes, limits, weights)
     angles = np.clip(free, *limits.T)
     allowed = 2 * np.linalg.norm(np.diff(target, axis=0), axis=(1, 2)) / np.sqrt(2) + SPARE_SPEED / fps
+    allowed = np.minimum(allowed, TOP_SPEED / fps)
     reach = 2 * round(0.15 * fps) + 1
 
     def flips() -> np.ndarray:

@@ -58,8 +58,8 @@ def numbers(record: dict, key: str, *shape: int | None) -> np.ndarray:
     value = field(record, key)
     try:
         array = np.asarray(value)
-    except (ValueError, OverflowError):
-        raise KitError(f"`{key}` has rows of unequal length") from None
+    except (ValueError, OverflowError, MemoryError):
+        raise KitError(f"`{key}` has rows of unequal length, or of more than numbers") from None
     if array.dtype.kind not in "fiu":
         raise KitError(f"`{key}` must hold numbers only")
     if array.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, array.shape, strict=True)):

@@ -4,7 +4,7 @@ import mujoco
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from amp_kit.floor import clearances, floor_level, planted, solid_geoms
+from amp_kit.floor import clear_swing_feet, clearances, floor_level, planted, solid_geoms
 from amp_kit.geometry import angle_between, inverse, start_at_origin, straighten
 from amp_kit.hinges import compose, fit_hinges
 from amp_kit.motion import LIMBS, SEGMENTS, BodyMotion
@@ -24,8 +24,8 @@ def is_humanoid(model: mujoco.MjModel) -> bool:
     return any(names(model) == names(mujoco.MjModel.from_xml_string(scene.format(body_xml(p)))) for p in (True, False))
 
 
-def fit_segments(model: mujoco.MjModel, pose: np.ndarray, fps: float, qpos: np.ndarray) -> dict[str, np.ndarray]:
-    """Fills the rotations of `qpos` from the root outward, and returns the world rotations that the segments reach.
+def fit_segments(model: mujoco.MjModel, pose: np.ndarray, fps: float, qpos: np.ndarray) -> None:
+    """Fills the rotations of `qpos` from the root outward.
 
     Each joint starts from what its parent really reached, so a limit met at the hip does not also misdirect the shin.
     """
@@ -46,7 +46,6 @@ def fit_segments(model: mujoco.MjModel, pose: np.ndarray, fps: float, qpos: np.n
             reached[body.name] = target
         else:
             reached[body.name] = parent
-    return reached
 
 
 def quaternion_track(turn: np.ndarray) -> np.ndarray:
@@ -54,6 +53,37 @@ def quaternion_track(turn: np.ndarray) -> np.ndarray:
     quaternions = Rotation.from_matrix(turn).as_quat(canonical=True, scalar_first=True)
     quaternions[1:] *= np.cumprod(np.where((quaternions[1:] * quaternions[:-1]).sum(1) < 0, -1, 1))[:, None]
     return quaternions
+
+
+def limb_errors(
+    model: mujoco.MjModel, qpos: np.ndarray, pose: np.ndarray, planar: bool, notes: list[str]
+) -> dict[str, float]:
+    """The mean angle between the source's limbs and the simulator's. In 2D, the source is seen from the side."""
+    data, bodies = mujoco.MjData(model), [model.body(limb).id for limb in LIMBS]
+    wanted = pose[..., 2][:, [SEGMENTS.index(limb) for limb in LIMBS]]
+    got = np.empty_like(wanted)
+    for frame, values in enumerate(qpos):
+        data.qpos[:] = values
+        mujoco.mj_kinematics(model, data)
+        got[frame] = data.xmat[bodies, 2::3]
+    misses = np.degrees(angle_between(wanted * [1, not planar, 1], got)).mean(0)
+    errors = {"limb_degrees": float(misses.mean())}
+    notes.append(
+        f"limb directions: {misses.mean():.1f} degrees off on average and {misses.max():.1f} in the worst limb"
+    )
+    if planar:
+        errors["limb_degrees_3d"] = float(np.degrees(angle_between(wanted, got)).mean())
+        notes[-1] += f"; {errors['limb_degrees_3d']:.1f} counting the sideways lean that a plane cannot hold"
+    return errors
+
+
+def stance_errors(heights: np.ndarray, still: np.ndarray, notes: list[str]) -> dict[str, float]:
+    """The distance from the floor of the stance foot: the one that is still, or of two that are, the nearer."""
+    gaps = np.where(still, np.abs(heights), np.inf).min(1)[still.any(1)]
+    if not len(gaps):
+        return {}
+    notes.append(f"stance foot: {100 * gaps.mean():.1f} cm from the floor on average, {100 * gaps.max():.1f} at most")
+    return {"stance_mean": float(gaps.mean()), "stance_max": float(gaps.max())}
 
 
 def retarget(motion: BodyMotion, model: mujoco.MjModel, notes: list[str]) -> tuple[np.ndarray, dict[str, float]]:
@@ -65,7 +95,9 @@ def retarget(motion: BodyMotion, model: mujoco.MjModel, notes: list[str]) -> tup
     height = 1 if planar else 2
     qpos[:, : height + 1] = root[:, ::2] if planar else root
     qpos[:, height] -= np.median(root[:, 2])  # the recording's floor may be anywhere
-    reached = fit_segments(model, pose, fps, qpos)
+    fit_segments(model, pose, fps, qpos)
+    if planar:
+        clear_swing_feet(model, qpos, root, fps)
 
     geoms = solid_geoms(model)
     heights, centres = clearances(model, qpos, geoms)
@@ -74,23 +106,8 @@ def retarget(motion: BodyMotion, model: mujoco.MjModel, notes: list[str]) -> tup
     qpos[:, height] -= level
     heights -= level[:, None]
 
-    wanted = pose[..., 2][:, [SEGMENTS.index(limb) for limb in LIMBS]]
-    got = np.stack([reached[limb][..., 2] for limb in LIMBS], axis=1)
-    misses = np.degrees(angle_between(wanted * [1, not planar, 1], got)).mean(0)
-    errors = {"limb_degrees": float(misses.mean())}
-    notes.append(f"limb directions: {misses.mean():.1f} degrees off on average, {LIMBS[misses.argmax()]} the most")
-    if planar:
-        errors["limb_degrees_3d"] = float(np.degrees(angle_between(wanted, got)).mean())
-        notes[-1] += f"; {errors['limb_degrees_3d']:.1f} counting the sideways lean that a plane cannot hold"
     feet = [geoms.index(model.geom(foot).id) for foot in FEET]
-    stance = np.where(still[:, feet], np.abs(heights[:, feet]), np.inf).min(1)
-    if len(stance := stance[np.isfinite(stance)]):
-        errors |= {"stance_mean": float(stance.mean()), "stance_max": float(stance.max())}
-        notes.append(
-            f"stance foot: {100 * stance.mean():.1f} cm from the floor on average, {100 * stance.max():.1f} at most"
-        )
+    errors = limb_errors(model, qpos, pose, planar, notes) | stance_errors(heights[:, feet], still[:, feet], notes)
     if (rise := np.ptp(level)) > 0.3:
-        notes.append(
-            f"warning: the floor under the feet moves by {rise:.2f} m and was levelled: stairs, or a wrong --up?"
-        )
+        notes.append(f"warning: the floor moves by {rise:.2f} m and was levelled: stairs, or a wrong --up?")
     return qpos, errors

@@ -13,7 +13,7 @@ from amp_kit.geometry import about, facing
 
 
 def body_positions(model: mujoco.MjModel, qpos: np.ndarray) -> np.ndarray:
-    """(T, body, 3): the root, which is the first body with a joint, and all below it, relative to it and its heading."""
+    """(T, body, 3): the root (the first body with a joint) and all below it, relative to it and its heading."""
     data, root = mujoco.MjData(model), model.jnt_bodyid[0]
     bodies = np.flatnonzero((model.body_rootid == model.body_rootid[root]) & (np.arange(model.nbody) >= root))
     mujoco.mj_kinematics(model, data)

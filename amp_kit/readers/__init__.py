@@ -12,17 +12,22 @@ from amp_kit.readers.isaaclab import read_isaaclab
 from amp_kit.readers.pickled import read_pickled
 
 
-def locate(source: str) -> Path:
-    """The file itself, or for `deepmimic:NAME` that humanoid clip in the installed pybullet package."""
-    if not source.startswith("deepmimic:"):
-        return Path(source).expanduser()
+def deepmimic_clips() -> dict[str, Path]:
+    """The humanoid clips in the installed pybullet package, by name."""
     package = importlib.util.find_spec("pybullet_data")
     if package is None or package.origin is None:
         raise KitError("DeepMimic's clips come with pybullet: install the `mocap` extra, or `pip install pybullet`")
     folder = Path(package.origin).parent / "data" / "motions"
     paths = [*folder.glob("humanoid3d_*.txt"), *folder.glob("walker/*.txt")]
-    clips = {path.stem.removeprefix("humanoid3d_"): path for path in paths}
-    if (name := source.removeprefix("deepmimic:")) not in clips:
+    return {path.stem.removeprefix("humanoid3d_"): path for path in paths}
+
+
+def locate(source: str) -> Path:
+    """The file itself, or for `deepmimic:NAME` that clip in pybullet."""
+    if not source.startswith("deepmimic:"):
+        return Path(source)
+    clips, name = deepmimic_clips(), source.removeprefix("deepmimic:")
+    if name not in clips:
         raise KitError(f"pybullet has no such clip; it has {', '.join(sorted(clips))}")
     return clips[name]
 

@@ -112,7 +112,9 @@ def read_hierarchy(header: Lines) -> list[Joint]:
         elif keyword == "channels" and not joints[current].channels:
             names = words[1:]
             if words[:1] != [str(len(names))] or len(set(names) & set(CHANNELS)) != len(names):
-                raise KitError(f"line {line}: CHANNELS takes a count and as many distinct names of {CHANNELS}")
+                raise KitError(
+                    f"line {line}: CHANNELS takes a count and as many of {', '.join(CHANNELS)}: {text[:100]!r}"
+                )
             joints[current].channels = {name: columns + i for i, name in enumerate(names)}
             columns += len(names)
         elif keyword == "}" and joints[current].offset is not None:
