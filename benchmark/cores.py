@@ -20,9 +20,10 @@ def start_on(
     cores: list[int], command: list[str], env: dict[str, str] | None = None, **options: Any
 ) -> subprocess.Popen[bytes]:
     """Start `command` on `cores`, in a session of its own so that it gets only the signals that we pass on."""
-    env = os.environ | {"OMP_NUM_THREADS": str(len(cores))} | (env or {})
-    pin = getattr(os, "sched_setaffinity", lambda pid, cores: None)  # macOS has no affinity: the thread limit remains
-    ours = usable_cores()
+    pin, ours = getattr(os, "sched_setaffinity", lambda pid, cores: None), usable_cores()
+    # macOS has no affinity, so a share is a limit on threads. Elsewhere that would override the scripts' own choice.
+    is_limited = not hasattr(os, "sched_setaffinity") and len(cores) < len(ours)
+    env = os.environ | ({"OMP_NUM_THREADS": str(len(cores))} if is_limited else {}) | (env or {})
     pin(0, cores)  # the child inherits the mask, so it never runs an instruction elsewhere
     try:
         return subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True, **options)

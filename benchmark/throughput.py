@@ -61,7 +61,7 @@ def on_two_ranks(command: list[str], cores: list[int]) -> list[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} --no-python"
-    pin = f'OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo exec taskset -c $((LOCAL_RANK ? {cores[1]} : {cores[0]})) "$@"'
+    pin = f'GLOO_SOCKET_IFNAME=lo exec taskset -c $((LOCAL_RANK ? {cores[1]} : {cores[0]})) "$@"'
     return [sys.executable, *torchrun.split(), "sh", "-c", pin, "sh", *command]
 
 

@@ -80,11 +80,13 @@ def test_cores_are_shared_out(cores, workers, shares):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(usable_cores()) < 2, reason="needs affinity, 2 cores")
-def test_parallel_runs_are_pinned_to_different_cores():
+def test_parallel_runs_are_pinned_to_different_cores_and_choose_their_own_threads(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     before = usable_cores()
     sweep.main(flags("--seeds", "1", "2", "--workers", "2"))
     first, second = (read_summary(folder)["cores"] for folder in folders())
     assert first + second == before == usable_cores()
+    assert read_summary(folders()[0])["threads"] is None
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
