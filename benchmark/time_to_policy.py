@@ -27,6 +27,7 @@ from benchmark.watch import ROOT, Trace, TrainerFailed, exit_with, steady_rate, 
 ENV_ID = "HalfCheetah-v5"
 EPISODES = 16
 WARM_UP_LIMIT = 600  # seconds
+CACHE_VARIABLES = ["XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"]  # ppo_fast's, Inductor's, and its headers'
 
 # github.com/DLR-RM/rl-baselines3-zoo, hyperparams/ppo.yml, "HalfCheetah". SBX's README sends its users there too.
 ZOO = Settings(
@@ -113,8 +114,8 @@ def time_seeds(trainer: str, seeds: list[int], target: float, time_limit: float)
         if trainer == "ppo_fast":
             watch(command(None, 0), lambda trace: len(trace.updates) > 1, WARM_UP_LIMIT)
         for seed in seeds:
-            if trainer == "ppo_fast_cold":  # Inductor keeps its precompiled headers under TMPDIR
-                env = dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TMPDIR"], tempfile.mkdtemp(dir=caches))
+            if trainer == "ppo_fast_cold":
+                env = dict.fromkeys(CACHE_VARIABLES, tempfile.mkdtemp(dir=caches))
             seconds, steps = time_one(peer, seed, target, time_limit, env)
             results.append((seconds, steps))
             print(f"{trainer}, seed {seed}: {duration(seconds, time_limit)}, {steps:,} steps", file=sys.stderr)
