@@ -415,6 +415,8 @@ def make_vector_envs(args: Args, num_envs: int) -> VectorEnvs | None:
     env = construct(gym.make_vec, args, spec, num_envs=num_envs)
     layout = layout_of(env.single_observation_space, env.single_action_space, args)
     mode, modes = env.metadata.get("autoreset_mode"), gym.vector.AutoresetMode
+    if type(env) is gym.vector.SyncVectorEnv:  # its own reset would write over a final observation that is reused
+        env.autoreset_mode = mode = modes.DISABLED
     if mode is None and spec.entry_point is None or mode in (modes.SAME_STEP, modes.SAME_STEP.value):
         return VectorEnvs(env, layout)  # GPU simulators do not declare their mode, and reset within the step
     if mode is not None and num_envs > 1:

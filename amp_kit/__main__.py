@@ -1,9 +1,12 @@
 """Motion tools for AMP: `python -m amp_kit COMMAND --help`."""
 
+import contextlib
 import ctypes.util
+import json
 import os
 import sys
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +15,16 @@ import tyro
 from amp_kit.errors import KitError
 
 # The commands import MuJoCo themselves, because it picks its renderer on import and `main` chooses that first.
+
+
+@contextlib.contextmanager
+def trainer_errors() -> Iterator[None]:
+    import ppo_amp
+
+    try:
+        yield
+    except ppo_amp.UserError as error:
+        raise KitError(str(error).removeprefix("--motions ")) from None
 
 
 def convert(
@@ -69,21 +82,65 @@ def preview(
 
     env = make_env(env_id, env_kwargs)
     warnings.filterwarnings("ignore", ".*outside its range")  # listed below, with their times
-    try:
+    with trainer_errors():
         qpos = ppo_amp.load_motion(str(clip), env.model, env.dt)  # exactly what the trainer will see
-    except ppo_amp.UserError as error:
-        raise KitError(str(error).removeprefix("--motions ")) from None
     print(*find_problems(env.model, qpos, 1 / env.dt) or ["no limit violations and no floor penetration"], sep="\n")
     video = video or clip.with_suffix(".mp4")
     write_video(video, env.model, qpos, 1 / env.dt)
     print(f"wrote {video}")
 
 
+def score(
+    checkpoint: str,
+    motions: tuple[str, ...] = (),
+    env_kwargs: str | None = None,
+    episodes: int = 20,
+    seconds: float = 10.0,
+    seed: int = 0,
+) -> None:
+    """Measure a policy's gait without the discriminator: pose error (m), speed (m/s) and fall rate, as JSON.
+
+    Args:
+        checkpoint: a checkpoint of any of the scripts, for a MuJoCo environment
+        motions: the clips to compare with; unset, those it was trained on
+        env_kwargs: a JSON object of arguments for the environment; unset, those it was trained with
+        episodes: how many episodes to play
+        seconds: how long each lasts, unless the body falls
+        seed: seeds the episodes
+    """
+    from amp_kit.playback import play, score_playback
+
+    with trainer_errors():
+        print(json.dumps(score_playback(play(checkpoint, env_kwargs, episodes, seconds, seed), motions)))
+
+
+def record(out: Path, /, checkpoint: str, env_kwargs: str | None = None, seconds: float = 10.0, seed: int = 0) -> None:
+    """Turn one episode of a trained policy into a clip, without the first second, in which it gets going.
+
+    Args:
+        out: the .npz to write
+        checkpoint: a checkpoint of any of the scripts, for a MuJoCo environment
+        env_kwargs: a JSON object of arguments for the environment; unset, those it was trained with
+        seconds: how long the episode lasts, unless the body falls
+        seed: seeds the episode
+    """
+    from amp_kit.clip import save_clip
+    from amp_kit.playback import play
+
+    if out.suffix != ".npz":
+        raise KitError(f"the output {out} must end in .npz")
+    with trainer_errors():
+        _, model, fps, [episode] = play(checkpoint, env_kwargs, 1, seconds, seed)
+    save_clip(out, model, episode.qpos, fps)
+    print(f"wrote {out}: {len(episode.qpos) / fps:.1f} s" + ", ending in a fall" * episode.fell)
+
+
 def main(argv: list[str] | None = None) -> None:
     if sys.platform == "linux" and not os.environ.get("DISPLAY") and ctypes.util.find_library("EGL"):
         os.environ.setdefault("MUJOCO_GL", "egl")
+    commands: dict[str, Callable] = {"convert": convert, "preview": preview, "score": score, "record": record}
     try:
-        tyro.extras.subcommand_cli_from_dict({"convert": convert, "preview": preview}, prog="amp_kit", args=argv)
+        tyro.extras.subcommand_cli_from_dict(commands, prog="amp_kit", args=argv)
     except KitError as error:
         sys.exit(f"error: {error}")
 

@@ -222,7 +222,7 @@ class Humanoid3D(Humanoid2D):
         spin = (wx + a * tx + c * tz, wy + a * ty - b * tz, wz + a * tz + b * ty - c * tx)
         cos, sin = math.cos(yaw), math.sin(yaw)
         root = (height, 2 * b, 2 * c, cos * vx + sin * vy, cos * vy - sin * vx, vz, *spin)
-        ends = []
+        ends: list[float] = []
         for dx, dy, dz in (self._xpos.take(self._ends, 0) - self._xpos[1]).tolist():
             ends += (cos * dx + sin * dy, cos * dy - sin * dx, dz)
         error = self.heading - yaw

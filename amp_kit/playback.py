@@ -1,0 +1,83 @@
+"""Plays a checkpoint's policy and keeps the body's poses, to score them or to save them as a clip."""
+
+import contextlib
+import math
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+import torch
+
+import ppo_amp
+from amp_kit.errors import KitError
+from amp_kit.scoring import pose_error
+from amp_kit.synthetic import synthetic_walk
+
+SETTLE_SECONDS = 1.0  # an episode starts at rest: this much of it is not yet a gait
+MAX_SECONDS, MAX_EPISODES = 3600, 10_000
+
+
+class Episode(NamedTuple):
+    qpos: np.ndarray  # (T, nq), from the end of the first second, or all of an episode that is over by the second
+    fell: bool
+
+
+class Playback(NamedTuple):
+    args: ppo_amp.Args
+    model: mujoco.MjModel
+    fps: float
+    episodes: list[Episode]
+
+
+@torch.no_grad()
+def play(checkpoint: str, env_kwargs: str | None, episodes: int, seconds: float, seed: int) -> Playback:
+    """The mean action, from the env's own start, until the env terminates or `seconds` are up."""
+    if not (1 <= episodes <= MAX_EPISODES and 0 < seconds <= MAX_SECONDS and 0 <= seed < 2**32):
+        raise KitError(f"give 1 to {MAX_EPISODES} --episodes, 0 to {MAX_SECONDS} --seconds and a --seed of 0 or more")
+    args = ppo_amp.parse_args(["--checkpoint", checkpoint, *(["--env-kwargs", env_kwargs] if env_kwargs else [])])
+    ppo_amp.check_args(args)
+    ppo_amp.set_up_torch(args)
+    with contextlib.closing(ppo_amp.make_single_envs(args, 1)) as envs:
+        env, row = envs.envs[0], np.empty((1, len(envs.layout.keys)), np.float32)
+        sim: Any = env.unwrapped
+        if not isinstance(getattr(sim, "model", None), mujoco.MjModel):
+            raise KitError(f"{checkpoint} is for {args.env_id}, which is not a MuJoCo environment")
+        agent = ppo_amp.Agent(envs.layout, envs.action_space, args)
+        ppo_amp.restore({"agent": agent}, ppo_amp.load_checkpoint(checkpoint), args, checkpoint)
+        played, settle = [], round(SETTLE_SECONDS / sim.dt)
+        for episode in range(episodes):
+            obs, _ = env.reset(seed=ppo_amp.derive_seed(seed, episode))
+            poses, fell = [sim.data.qpos.copy()], False
+            while not fell and len(poses) <= math.ceil(seconds / sim.dt - 1e-6):  # past the env's time limit, if asked
+                envs.layout.write(row[0], obs)
+                action = agent(envs.layout.select(torch.from_numpy(row), "actor"))[0].numpy()
+                obs, _, fell, _, _ = env.step(action.astype(envs.action_space.dtype))
+                poses.append(sim.data.qpos.copy())
+            played.append(Episode(np.array(poses[settle:] if len(poses) > 2 * settle else poses), bool(fell)))
+        return Playback(args, sim.model, 1 / sim.dt, played)
+
+
+def distance_travelled(model: mujoco.MjModel, qpos: np.ndarray) -> float:
+    """Along the floor, by the root, from the first pose to the last."""
+    data, places = mujoco.MjData(model), []
+    for pose in qpos[[0, -1]]:
+        data.qpos[:] = pose
+        mujoco.mj_kinematics(model, data)
+        places.append(data.xpos[model.jnt_bodyid[0], :2].copy())
+    return float(np.linalg.norm(places[1] - places[0]))
+
+
+def score_playback(playback: Playback, motions: tuple[str, ...]) -> dict[str, float]:
+    """Against `motions`, or else against the clips that the policy was trained on."""
+    args, model, fps, episodes = playback
+    clips = [ppo_amp.load_motion(path, model, 1 / fps) for path in motions or args.motions]
+    if not clips and not args.env_id.startswith("amp_kit:"):
+        raise KitError("this checkpoint names no clips: give --motions FILE.npz")
+    clips = clips or [ppo_amp.fit_qpos("(the synthetic walk)", synthetic_walk(args.env_id), model, 1 / fps)]
+    steps = [len(episode.qpos) - 1 for episode in episodes]
+    return {
+        "pose_error": float(np.average([pose_error(model, e.qpos, clips, fps) for e in episodes], weights=steps)),
+        "speed": sum(distance_travelled(model, e.qpos) for e in episodes) * fps / sum(steps),
+        "fall_rate": sum(e.fell for e in episodes) / len(episodes),
+        "episodes": len(episodes),
+    }
