@@ -268,7 +268,7 @@ class Layout:
         for path, leaf, _ in self.parts:
             values = functools.reduce(operator.getitem, path, obs)
             if not isinstance(leaf, gym.spaces.Box):
-                values = np.stack([gym.spaces.flatten(leaf, value) for value in values])
+                values = np.array([gym.spaces.flatten(leaf, value) for value in values])
             parts.append(torch.as_tensor(values, dtype=torch.float32).reshape(len(values), -1))
         return torch.cat(parts, dim=1)
 
@@ -297,7 +297,8 @@ class SingleEnvs:
 
     def __init__(self, envs: list[gym.Env], layout: Layout) -> None:
         self.envs, self.layout, self.num_envs = envs, layout, len(envs)
-        self.action_space: Any = envs[0].action_space
+        self.env: Any = envs[0]  # speaks for all
+        self.action_space = self.env.action_space
 
     def reset(self, seed: int) -> None:
         rows = np.empty((self.num_envs, len(self.layout.keys)), np.float32)
@@ -315,7 +316,7 @@ class SingleEnvs:
             success[i] = success_of(info)
             self.layout.write(final[i], obs)
         after[:] = final
-        for i in (terminated | truncated).nonzero()[0]:
+        for i in (terminated | truncated).nonzero()[0].tolist():
             self.layout.write(after[i], self.envs[i].reset()[0])
         self.obs = torch.from_numpy(after)
         return Step(*map(torch.from_numpy, (final, reward, terminated, truncated, success)))
@@ -813,7 +814,7 @@ def fit_qpos(name: str, clip: dict[str, Any], model: Any, dt: float) -> np.ndarr
             columns.append(make_interp_spline(times, values[:, :3], k=1)(steps))
         if kind in (FREE, BALL):
             lengths = np.linalg.norm(values[:, -4:], axis=1)
-            for frame in np.flatnonzero(np.abs(lengths - 1) > 0.05)[:1]:
+            for frame in np.flatnonzero(np.abs(lengths - 1) > 0.2)[:1]:  # Gymnasium's own resets are 0.1 off
                 raise UserError(
                     f"{joint} needs a unit quaternion, but its length is {lengths[frame]:.2f} at frame {frame}."
                 )
@@ -881,15 +882,15 @@ class MotionEnv(gym.Wrapper):
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.sim: Any = env.unwrapped
-        self.leaves = leaves(env.observation_space)
-        self.features = None if amp_keys(env.observation_space) else MujocoFeatures(self.sim.model)
+        sim: Any = env.unwrapped
+        self.sim, self.leaves = sim, leaves(env.observation_space)
+        self.features = None if amp_keys(env.observation_space) else MujocoFeatures(sim.model)
         if self.features:
             spaces = {key: leaf for key, (_, leaf) in self.leaves.items()}
             amp = gym.spaces.Box(-np.inf, np.inf, (len(self.features.names),))
             self.observation_space = gym.spaces.Dict(spaces | {"amp": amp})
         self.draw_start: Callable[[np.random.Generator], Any] = lambda _: None
-        self.own_reset, self.sim.reset_model = self.sim.reset_model, self.reset_model  # beneath the user's wrappers
+        self.own_reset, sim.reset_model = sim.reset_model, self.reset_model  # beneath the user's wrappers
 
     def reset_model(self) -> Any:
         obs = self.own_reset()
@@ -922,9 +923,9 @@ def amp_keys(space: gym.Space) -> list[str]:
 def add_amp_group(envs: Envs, args: Args) -> None:
     """Have the envs' observations carry the motion features, as a third group beside the actor's and the critic's."""
     space = envs.layout.space
-    if isinstance(envs, SingleEnvs) and hasattr(envs.envs[0].unwrapped, "reset_model"):
+    if isinstance(envs, SingleEnvs) and hasattr(envs.env.unwrapped, "reset_model"):
         envs.envs = [MotionEnv(env) for env in envs.envs]
-        space = envs.envs[0].observation_space
+        envs.env, space = envs.envs[0], envs.envs[0].observation_space
     if not amp_keys(space):
         raise UserError(f"--env-id {args.env_id} is no Gymnasium MuJoCo env, so it needs an 'amp' observation key.")
     envs.layout = Layout(
@@ -954,8 +955,7 @@ class Motions:
     """The clips as pairs of successive features, and as states for episodes to start from."""
 
     def __init__(self, envs: Envs, args: Args) -> None:
-        env: Any = envs.envs[0] if isinstance(envs, SingleEnvs) else envs.env
-        sim, size = env.unwrapped, sum(envs.layout.groups["amp"].values())
+        env, sim, size = envs.env, envs.env.unwrapped, sum(envs.layout.groups["amp"].values())
         dt = 1 / args.motion_fps if args.motion_fps else getattr(sim, "dt", getattr(sim, "step_dt", None))
         if dt is None:
             raise UserError(f"--env-id {args.env_id} has no `dt`. Give its steps a second with --motion-fps.")
@@ -984,14 +984,14 @@ class Motions:
         self.pairs = torch.cat(pairs)  # (all pairs, 2, F)
         shares = weights / weights.sum()
         self.chances = torch.cat([torch.full((len(p),), s / len(p)) for p, s in zip(pairs, shares, strict=True)])
-        default = getattr(env, "features", None) if isinstance(env, MotionEnv) else None
+        default = env.features if isinstance(env, MotionEnv) else None
         self.names = default.names if default else getattr(sim, "amp_names", [f"amp[{i}]" for i in range(size)])
 
         usable = weights * [bool(starts) for starts in self.starts]
         if args.motion_reset_prob and usable.any() and isinstance(envs, SingleEnvs):
             self.reset_prob, self.start_chances = args.motion_reset_prob, usable / usable.sum()
-            for env in envs.envs:
-                env.draw_start = self.draw_start
+            for each in envs.envs:
+                each.set_wrapper_attr("draw_start", self.draw_start)
 
     def draw_start(self, rng: np.random.Generator) -> Any:
         if rng.random() >= self.reset_prob:
@@ -1090,7 +1090,7 @@ class MotionPrior:
         metrics["style_reward"], metrics["task_reward"] = style.mean().item(), rollout.rewards.mean().item()
         metrics["policy_expert_kl"] = kl.sum().item()
 
-        saturated = min(metrics["accuracy_policy"], metrics["accuracy_expert"]) > 0.99 and metrics["style_reward"] < 0.1
+        saturated = min(metrics["accuracy_policy"], metrics["accuracy_expert"]) > 0.99
         self.saturated_for = self.saturated_for + 1 if saturated else 0
         if self.saturated_for == 30 and self.args.style_weight:
             worst = (
@@ -1265,8 +1265,7 @@ def own_envs(args: Args, num_envs: int, **extra: Any) -> Iterator[Envs]:
 
 
 def time_limit(envs: Envs) -> int:
-    env = envs.envs[0] if isinstance(envs, SingleEnvs) else envs.env
-    return getattr(getattr(env, "spec", None), "max_episode_steps", None) or MAX_EVAL_STEPS
+    return getattr(getattr(envs.env, "spec", None), "max_episode_steps", None) or MAX_EVAL_STEPS
 
 
 @torch.no_grad()
@@ -1298,7 +1297,7 @@ def evaluate(agent: Agent, args: Args) -> dict[str, float]:
 def film(agent: Agent, args: Args, seconds: float = VIDEO_SECONDS) -> bytes:
     """The start of the first evaluation episode as an mp4, small and without effects: software rendering is slow."""
     with own_envs(args, 1, render_mode="rgb_array") as envs:
-        env = (envs.envs[0] if isinstance(envs, SingleEnvs) else envs.env).unwrapped
+        env = envs.env.unwrapped
         if renderer := getattr(env, "mujoco_renderer", None):
             renderer.width, renderer.height = min(renderer.width, 320), min(renderer.height, 240)
             env.model.vis.quality.offsamples = env.model.light_castshadow[:] = env.model.mat_reflectance[:] = 0

@@ -251,7 +251,7 @@ class Layout:
         for path, leaf, _ in self.parts:
             values = functools.reduce(operator.getitem, path, obs)
             if not isinstance(leaf, gym.spaces.Box):
-                values = np.stack([gym.spaces.flatten(leaf, value) for value in values])
+                values = np.array([gym.spaces.flatten(leaf, value) for value in values])
             parts.append(torch.as_tensor(values, dtype=torch.float32).reshape(len(values), -1))
         return torch.cat(parts, dim=1)
 
@@ -280,7 +280,8 @@ class SingleEnvs:
 
     def __init__(self, envs: list[gym.Env], layout: Layout) -> None:
         self.envs, self.layout, self.num_envs = envs, layout, len(envs)
-        self.action_space: Any = envs[0].action_space
+        self.env: Any = envs[0]  # speaks for all
+        self.action_space = self.env.action_space
 
     def reset(self, seed: int) -> None:
         rows = np.empty((self.num_envs, len(self.layout.keys)), np.float32)
@@ -298,7 +299,7 @@ class SingleEnvs:
             success[i] = success_of(info)
             self.layout.write(final[i], obs)
         after[:] = final
-        for i in (terminated | truncated).nonzero()[0]:
+        for i in (terminated | truncated).nonzero()[0].tolist():
             self.layout.write(after[i], self.envs[i].reset()[0])
         self.obs = torch.from_numpy(after)
         return Step(*map(torch.from_numpy, (final, reward, terminated, truncated, success)))
@@ -837,8 +838,7 @@ def own_envs(args: Args, num_envs: int, **extra: Any) -> Iterator[Envs]:
 
 
 def time_limit(envs: Envs) -> int:
-    env = envs.envs[0] if isinstance(envs, SingleEnvs) else envs.env
-    return getattr(getattr(env, "spec", None), "max_episode_steps", None) or MAX_EVAL_STEPS
+    return getattr(getattr(envs.env, "spec", None), "max_episode_steps", None) or MAX_EVAL_STEPS
 
 
 @torch.no_grad()
@@ -870,7 +870,7 @@ def evaluate(agent: Agent, args: Args) -> dict[str, float]:
 def film(agent: Agent, args: Args, seconds: float = VIDEO_SECONDS) -> bytes:
     """The start of the first evaluation episode as an mp4, small and without effects: software rendering is slow."""
     with own_envs(args, 1, render_mode="rgb_array") as envs:
-        env = (envs.envs[0] if isinstance(envs, SingleEnvs) else envs.env).unwrapped
+        env = envs.env.unwrapped
         if renderer := getattr(env, "mujoco_renderer", None):
             renderer.width, renderer.height = min(renderer.width, 320), min(renderer.height, 240)
             env.model.vis.quality.offsamples = env.model.light_castshadow[:] = env.model.mat_reflectance[:] = 0

@@ -267,7 +267,7 @@ class Layout:
         for path, leaf, _ in self.parts:
             values = functools.reduce(operator.getitem, path, obs)
             if not isinstance(leaf, gym.spaces.Box):
-                values = np.stack([gym.spaces.flatten(leaf, value) for value in values])
+                values = np.array([gym.spaces.flatten(leaf, value) for value in values])
             parts.append(torch.as_tensor(values, dtype=torch.float32).reshape(len(values), -1))
         return torch.cat(parts, dim=1)
 
@@ -296,7 +296,8 @@ class SingleEnvs:
 
     def __init__(self, envs: list[gym.Env], layout: Layout) -> None:
         self.envs, self.layout, self.num_envs = envs, layout, len(envs)
-        self.action_space: Any = envs[0].action_space
+        self.env: Any = envs[0]  # speaks for all
+        self.action_space = self.env.action_space
 
     def reset(self, seed: int) -> None:
         rows = np.empty((self.num_envs, len(self.layout.keys)), np.float32)
@@ -314,7 +315,7 @@ class SingleEnvs:
             success[i] = success_of(info)
             self.layout.write(final[i], obs)
         after[:] = final
-        for i in (terminated | truncated).nonzero()[0]:
+        for i in (terminated | truncated).nonzero()[0].tolist():
             self.layout.write(after[i], self.envs[i].reset()[0])
         self.obs = torch.from_numpy(after)
         return Step(*map(torch.from_numpy, (final, reward, terminated, truncated, success)))
@@ -844,8 +845,8 @@ def compile_function(function: Callable, inputs: Sequence[Tensor]) -> Callable:
                     trace(), tuple(inputs), options=dict(COMPILER_OPTIONS)
                 )
             write_file(library, Path(built).read_bytes())
-    runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1)  # type: ignore[call-arg]
-    return lambda *xs: runner.run(xs)  # type: ignore[attr-defined]
+    runner: Any = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1)  # type: ignore[call-arg]
+    return lambda *xs: runner.run(xs)
 
 
 def capture(function: Callable, state: Sequence[Tensor], inputs: Sequence[Tensor]) -> Callable:
@@ -915,7 +916,7 @@ class HalfLinear(nn.Linear):
 
 
 def use_bf16(agent: Agent) -> None:
-    for layer in (*agent.actor[:-1], *agent.critic[:-1]):  # means and values come out of float32 layers
+    for layer in [*agent.actor][:-1] + [*agent.critic][:-1]:  # means and values come out of float32 layers
         if isinstance(layer, nn.Linear):
             layer.__class__ = HalfLinear
 
@@ -1185,7 +1186,8 @@ class FlatAdam:
         state = [self.weights, self.mean, self.square, self.count, self.lr]
 
         def minibatch_step(*xs: Tensor) -> tuple[Tensor]:
-            return self.adam(*xs[:5], *self.gradient(xs[0], *xs[5:]))
+            weights, mean, square, count, lr, *batch_and_indices = xs
+            return self.adam(weights, mean, square, count, lr, *self.gradient(weights, *batch_and_indices))
 
         if world_size() == 1:
             self.graphs = [Fast(minibatch_step, state + self.batch, self.args)]
@@ -1297,8 +1299,7 @@ def own_envs(args: Args, num_envs: int, **extra: Any) -> Iterator[Envs]:
 
 
 def time_limit(envs: Envs) -> int:
-    env = envs.envs[0] if isinstance(envs, SingleEnvs) else envs.env
-    return getattr(getattr(env, "spec", None), "max_episode_steps", None) or MAX_EVAL_STEPS
+    return getattr(getattr(envs.env, "spec", None), "max_episode_steps", None) or MAX_EVAL_STEPS
 
 
 @torch.no_grad()
@@ -1330,7 +1331,7 @@ def evaluate(agent: Agent, args: Args) -> dict[str, float]:
 def film(agent: Agent, args: Args, seconds: float = VIDEO_SECONDS) -> bytes:
     """The start of the first evaluation episode as an mp4, small and without effects: software rendering is slow."""
     with own_envs(args, 1, render_mode="rgb_array") as envs:
-        env = (envs.envs[0] if isinstance(envs, SingleEnvs) else envs.env).unwrapped
+        env = envs.env.unwrapped
         if renderer := getattr(env, "mujoco_renderer", None):
             renderer.width, renderer.height = min(renderer.width, 320), min(renderer.height, 240)
             env.model.vis.quality.offsamples = env.model.light_castshadow[:] = env.model.mat_reflectance[:] = 0
