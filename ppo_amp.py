@@ -93,7 +93,7 @@ class Args:
     update_epochs: int = 5  # passes over each rollout
     learning_rate: float = 3e-4  # Adam's learning rate at the start
     anneal_lr: bool = True  # decay --desired-kl linearly to zero or, if that is None, the learning rate itself
-    desired_kl: float | None = 0.02  # adapt the learning rate so that an update moves the policy by this KL
+    desired_kl: float | None = 0.05  # adapt the learning rate so that an update moves the policy by this KL
     target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
     gamma: float = 0.97  # the discount
     gae_lambda: float = 0.95  # the decay of GAE's trace
@@ -106,7 +106,7 @@ class Args:
     max_grad_norm: float = 0.5  # gradients are scaled down to this norm
     hidden_sizes: tuple[int, ...] = (128, 128)  # layer widths, of actor and critic alike
     activation: Literal["tanh", "relu", "elu", "silu"] = "relu"  # the hidden layers' nonlinearity
-    init_std: float = 0.1  # the policy's deviation at the start, where the action bounds are -1 and 1
+    init_std: float = 0.06  # the policy's deviation at the start, where the action bounds are -1 and 1
 
     motions: tuple[str, ...] = ()  # .npz clips to move like (default: amp_kit's synthetic walk, on its humanoids)
     motion_weights: tuple[float, ...] = ()  # how often each clip is drawn, whatever its length (default: equally)
@@ -1048,7 +1048,8 @@ class MotionPrior:
         self.norm = RunningNorm(size).to(device)  # one for both sides: two would hide a difference in the means
         self.optimizer = torch.optim.Adam(self.net.parameters(), args.disc_learning_rate, fused=True)
         self.generator = torch.Generator().manual_seed(derive_seed(args.seed, 4))
-        self.replay, self.saturated_for = torch.empty(0, 2, size, device=device), 0
+        self.replay = torch.empty(0, 2, size, device=device)
+        self.recent_kls: list[float] = []
 
     def inputs(self, pairs: Tensor) -> Tensor:
         return self.norm(pairs.to(self.device)).flatten(-2)
@@ -1090,9 +1091,11 @@ class MotionPrior:
         metrics["style_reward"], metrics["task_reward"] = style.mean().item(), rollout.rewards.mean().item()
         metrics["policy_expert_kl"] = kl.sum().item()
 
-        saturated = min(metrics["accuracy_policy"], metrics["accuracy_expert"]) > 0.99
-        self.saturated_for = self.saturated_for + 1 if saturated else 0
-        if self.saturated_for == 30 and self.args.style_weight:
+        # A discriminator is right nearly always even when all goes well. It has won if the policy comes no nearer.
+        self.recent_kls = [*self.recent_kls[-99:], metrics["policy_expert_kl"]]
+        stuck = len(self.recent_kls) == 100 and sum(self.recent_kls[50:]) > 0.8 * sum(self.recent_kls[:50])
+        if stuck and kl.max() > 10 and metrics["accuracy_policy"] > 0.98 and self.args.style_weight:
+            self.recent_kls = []
             worst = (
                 f"{self.motions.names[i]} (KL {kl[i]:.1f}, mean {mean[i]:.2f} against the clips' {clip_mean[i]:.2f})"
                 for i in kl.argsort(descending=True)[:3].tolist()

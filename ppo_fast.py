@@ -927,10 +927,13 @@ def has_bf16(device: torch.device) -> bool:
     return any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
 
 
+def usable_cores() -> set[int]:
+    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+
+
 def count_cores() -> int:
     """This rank's share of the cores that the process may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, len(usable_cores()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def fit_to_machine(args: Args, device: torch.device) -> Args:
@@ -994,21 +997,36 @@ class Workers(contextlib.AbstractContextManager):
             self.processes.append(context.Process(target=work, args=(theirs, self.policy, args, share, seed + first)))
             self.processes[-1].start()
             theirs.close()  # so that the pipe breaks when the worker dies
+        # Linux wakes a process on the core of the one that wrote to it, and there they would take turns.
+        self.cores = (
+            sorted(usable_cores()) if sys.platform == "linux" and len(self.shares) == len(usable_cores()) else []
+        )
+        for process, core in zip(self.processes, self.cores[1:], strict=False):
+            os.sched_setaffinity(process.pid, [core])
 
     def collect_rollout(self, noise: Tensor) -> Rollout:
         self.policy.load_state_dict(self.agent.state_dict())
         ours, *theirs = (x.contiguous() for x in noise.to(self.policy.log_std.device).split(self.shares, dim=1))
-        with self.watching():
-            for pipe, share in zip(self.pipes, theirs, strict=True):
-                pipe.send(share.numpy())
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1 if self.pipes else threads)  # the other cores are the workers' for now
-        parts: list[Any] = [collect_rollout(self.policy, self.envs, ours, self.act)]
-        torch.set_num_threads(threads)
+        with self.on_one_core() if self.pipes else contextlib.nullcontext():
+            with self.watching():
+                for pipe, share in zip(self.pipes, theirs, strict=True):
+                    pipe.send(share.numpy())
+            parts: list[Any] = [collect_rollout(self.policy, self.envs, ours, self.act)]
         with self.watching():
             parts += [map(torch.from_numpy, pipe.recv()) for pipe in self.pipes]
         columns = (torch.cat(xs, dim=1) if self.pipes else xs[0] for xs in zip(*parts, strict=True))
         return Rollout(*(x.to(noise.device) for x in columns))
+
+    @contextlib.contextmanager
+    def on_one_core(self) -> Iterator[None]:
+        """The other cores are the workers' during a rollout."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+            if self.cores:
+                stack.callback(os.sched_setaffinity, 0, self.cores)
+                os.sched_setaffinity(0, self.cores[:1])
+            yield
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

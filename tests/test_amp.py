@@ -201,7 +201,14 @@ def test_a_saturated_discriminator_names_the_feature_that_is_off(amp):
     np.savez("high.npz", **clip)
     flags = dict(env_id=PLANAR, motions=("high.npz",), style_weight=0.5, motion_reset_prob=0.0, disc_steps=4)
     with pytest.warns(UserWarning, match="given away by: root height"):
-        amp.train(**flags, total_timesteps=32 * 70, disc_learning_rate=0.01, disc_batch_size=32, disc_replay_size=100)
+        amp.train(
+            **flags,
+            total_timesteps=32 * 110,
+            update_epochs=1,
+            disc_learning_rate=0.01,
+            disc_batch_size=32,
+            disc_replay_size=100,
+        )
     assert saved()["motion_prior"]["replay"].shape == (100, 2, 35)
 
 
