@@ -241,9 +241,8 @@ class Layout:
         """Copy one env's observation into `row`. Discrete parts become one-hot."""
         for path, leaf, columns in self.parts:
             value = functools.reduce(operator.getitem, path, obs)
-            row[columns] = (
-                np.asarray(value).ravel() if type(leaf) is gym.spaces.Box else gym.spaces.flatten(leaf, value)
-            )
+            is_box = type(leaf) is gym.spaces.Box  # the usual case, which gym.spaces.flatten is slow at
+            row[columns] = np.asarray(value).ravel() if is_box else gym.spaces.flatten(leaf, value)
 
     def flatten(self, obs: Any) -> Tensor:
         """Copy a vector env's observation into an (N, D) tensor, on the device where it is."""
@@ -328,11 +327,8 @@ class VectorEnvs:
             value = torch.as_tensor(value, device=before.device).to(dtype, copy=True)
             return value.reshape(-1).expand(self.num_envs)
 
-        reward, terminated, truncated = (
-            own(reward, torch.float),
-            own(terminated, torch.bool),
-            own(truncated, torch.bool),
-        )
+        reward = own(reward, torch.float)
+        terminated, truncated = own(terminated, torch.bool), own(truncated, torch.bool)
         done, final = terminated | truncated, self.obs
         success = own(success_of(info), torch.float) if {"success", "is_success"} & set(info) else reward * math.nan
         if "final_info" in info and isinstance(info["final_info"], dict):
@@ -402,9 +398,7 @@ def construct(make: Callable, args: Args, *positional: Any, **extra: Any) -> Any
 
 def layout_of(observation_space: gym.Space, action_space: gym.Space, args: Args) -> Layout:
     if not isinstance(action_space, gym.spaces.Box) or not np.issubdtype(action_space.dtype, np.floating):
-        raise UserError(
-            f"--env-id {args.env_id} has {action_space} actions. Choose an env with continuous Box actions."
-        )
+        raise UserError(f"--env-id {args.env_id} has {action_space} actions. Choose one with continuous Box actions.")
     return Layout(observation_space, choose_groups(observation_space, args))
 
 
@@ -543,10 +537,8 @@ class Agent(nn.Module):
 
         exact_low, exact_high = torch.tensor(action_space.low).flatten(), torch.tensor(action_space.high).flatten()
         low, high = exact_low.float(), exact_high.float()  # where float32 rounds a bound outward, step back in
-        low, high = (
-            low.where(low >= exact_low, low.nextafter(high)),
-            high.where(high <= exact_high, high.nextafter(low)),
-        )
+        low = low.where(low >= exact_low, low.nextafter(high))
+        high = high.where(high <= exact_high, high.nextafter(low))
         bounded = high - low < 1e9  # some envs spell "no bound" as a huge number
         center, scale = torch.where(bounded, (high + low) / 2, 0), torch.where(bounded, (high - low) / 2, 1)
         for name, value in dict(center=center, scale=scale, low=low, high=high, bounded=bounded.float()).items():
@@ -762,9 +754,8 @@ def update(agent: Agent, optimizer: torch.optim.Adam, batch: Batch, args: Args) 
     """Epochs of minibatch steps, until they run out or the policy has moved too far."""
     measured: list[dict[str, float]] = []
     for _ in range(args.update_epochs):
-        for indices in torch.randperm(len(batch.actions), device=batch.actions.device).tensor_split(
-            args.num_minibatches
-        ):
+        order = torch.randperm(len(batch.actions), device=batch.actions.device)
+        for indices in order.tensor_split(args.num_minibatches):
             loss, metrics = ppo_loss(agent, Batch(*(x[indices] for x in batch)), args)
             measured.append({name: value.item() for name, value in metrics.items()})
             if args.target_kl is not None and measured[-1]["approx_kl"] > args.target_kl:
@@ -968,9 +959,7 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
     except UserError:
         raise
     except Exception:
-        raise UserError(
-            f"{path} is cut off or damaged. Copy it again, or use another checkpoint of that run."
-        ) from None
+        raise UserError(f"{path} is cut off or damaged. Copy it again, or use another of that run.") from None
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         if checkpoint["format_version"] <= FORMAT_VERSION and {"args", "spaces", "agent"} <= checkpoint.keys():
@@ -1064,7 +1053,7 @@ class Logger:
     """Sends metrics to TensorBoard, to W&B and to the progress bar."""
 
     def __init__(self, args: Args, folder: Path, run_id: str, global_step: int) -> None:
-        self.wandb: Any = None
+        self.tracking = args.track
         if args.track:
             try:
                 names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "group": args.wandb_group}
@@ -1090,30 +1079,27 @@ class Logger:
 
     def log(self, metrics: dict[str, float], global_step: int) -> None:
         self.write(step=global_step, summary={"value": [{"tag": k, "simple_value": v} for k, v in metrics.items()]})
-        self.track(lambda: self.wandb.log(metrics | {"global_step": global_step}))
+        self.track(lambda: metrics, global_step)
         if "charts/episodic_return" in metrics:
             self.bar.set_postfix_str(f"return {metrics['charts/episodic_return']:.1f}", refresh=False)
         self.bar.update(global_step - self.bar.n)
 
     def log_video(self, path: Path, global_step: int) -> None:
-        self.track(
-            lambda: self.wandb.log(
-                {"video": sys.modules["wandb"].Video(str(path), format="mp4"), "global_step": global_step}
-            )
-        )
+        self.track(lambda: {"video": sys.modules["wandb"].Video(str(path), format="mp4")}, global_step)
 
-    def track(self, call: Callable[[], Any]) -> None:
+    def track(self, make_data: Callable[[], dict], global_step: int) -> None:
         try:
-            if self.wandb:
-                call()
+            if self.tracking:
+                self.wandb.log(make_data() | {"global_step": global_step})
         except Exception as error:
             warnings.warn(f"W&B failed, and training goes on without it: {error}", stacklevel=1)
-            self.wandb = None
+            self.tracking = False
 
     def close(self, failed: bool) -> None:
         self.bar.close()
         self.events.close()
-        self.track(lambda: self.wandb.finish(exit_code=int(failed)))
+        with contextlib.suppress(Exception):  # there is no W&B run, or it has failed: the results are on disk
+            self.wandb.finish(exit_code=int(failed))
 
 
 class Run:
@@ -1131,9 +1117,7 @@ class Run:
         args = self.args
         if args.checkpoint:
             if args.run_dir and Path(args.run_dir).resolve() == Path(args.checkpoint).resolve().parent:
-                raise UserError(
-                    f"--run-dir {args.run_dir} holds --checkpoint. Name a new folder, or drop --checkpoint."
-                )
+                raise UserError(f"--run-dir {args.run_dir} holds --checkpoint. Name another, or drop --checkpoint.")
             self.load(load_checkpoint(args.checkpoint), args.checkpoint)
             self.first_step = self.global_step
             more = f"an update more than the checkpoint's {self.global_step} steps (or add --evaluate)"
@@ -1197,9 +1181,8 @@ class Run:
             print(f"Resuming at step {self.global_step}, update {self.num_updates}")
 
     def begin(self) -> None:
-        print(
-            f"Run folder: {self.folder}", *(f"{k}: {v}" for k, v in spaces_of(self.agent).items()), sep="\n", flush=True
-        )
+        spaces = (f"{name}: {size}" for name, size in spaces_of(self.agent).items())
+        print(f"Run folder: {self.folder}", *spaces, sep="\n", flush=True)
         source, copied = Path(__file__).read_bytes(), self.folder / Path(__file__).name
         if copied.exists() and copied.read_bytes() != source:  # edited since the run began: keep both
             copied = copied.with_stem(f"{copied.stem}_from_step_{self.global_step}")
@@ -1351,9 +1334,8 @@ def train(args: Args) -> dict[str, Any]:
                 schedule_lr(optimizer, run.metrics, run.global_step, args)
                 metrics |= update(agent, optimizer, make_batch(agent, rollout, rewards, args), args)
                 agent.update_normalizers(rollout.obs)  # only now, so that the update's first ratio was 1
-                run.record(
-                    metrics | {"time/rollout": collected - began, "time/update": time.perf_counter() - collected}
-                )
+                metrics |= {"time/rollout": collected - began, "time/update": time.perf_counter() - collected}
+                run.record(metrics)
     if args.export:
         export_onnx(agent, args.export)
     return run.summary

@@ -257,9 +257,8 @@ class Layout:
         """Copy one env's observation into `row`. Discrete parts become one-hot."""
         for path, leaf, columns in self.parts:
             value = functools.reduce(operator.getitem, path, obs)
-            row[columns] = (
-                np.asarray(value).ravel() if type(leaf) is gym.spaces.Box else gym.spaces.flatten(leaf, value)
-            )
+            is_box = type(leaf) is gym.spaces.Box  # the usual case, which gym.spaces.flatten is slow at
+            row[columns] = np.asarray(value).ravel() if is_box else gym.spaces.flatten(leaf, value)
 
     def flatten(self, obs: Any) -> Tensor:
         """Copy a vector env's observation into an (N, D) tensor, on the device where it is."""
@@ -344,11 +343,8 @@ class VectorEnvs:
             value = torch.as_tensor(value, device=before.device).to(dtype, copy=True)
             return value.reshape(-1).expand(self.num_envs)
 
-        reward, terminated, truncated = (
-            own(reward, torch.float),
-            own(terminated, torch.bool),
-            own(truncated, torch.bool),
-        )
+        reward = own(reward, torch.float)
+        terminated, truncated = own(terminated, torch.bool), own(truncated, torch.bool)
         done, final = terminated | truncated, self.obs
         success = own(success_of(info), torch.float) if {"success", "is_success"} & set(info) else reward * math.nan
         if "final_info" in info and isinstance(info["final_info"], dict):
@@ -418,9 +414,7 @@ def construct(make: Callable, args: Args, *positional: Any, **extra: Any) -> Any
 
 def layout_of(observation_space: gym.Space, action_space: gym.Space, args: Args) -> Layout:
     if not isinstance(action_space, gym.spaces.Box) or not np.issubdtype(action_space.dtype, np.floating):
-        raise UserError(
-            f"--env-id {args.env_id} has {action_space} actions. Choose an env with continuous Box actions."
-        )
+        raise UserError(f"--env-id {args.env_id} has {action_space} actions. Choose one with continuous Box actions.")
     return Layout(observation_space, choose_groups(observation_space, args))
 
 
@@ -633,10 +627,8 @@ class Agent(nn.Module):
 
         exact_low, exact_high = torch.tensor(action_space.low).flatten(), torch.tensor(action_space.high).flatten()
         low, high = exact_low.float(), exact_high.float()  # where float32 rounds a bound outward, step back in
-        low, high = (
-            low.where(low >= exact_low, low.nextafter(high)),
-            high.where(high <= exact_high, high.nextafter(low)),
-        )
+        low = low.where(low >= exact_low, low.nextafter(high))
+        high = high.where(high <= exact_high, high.nextafter(low))
         bounded = high - low < 1e9  # some envs spell "no bound" as a huge number
         center, scale = torch.where(bounded, (high + low) / 2, 0), torch.where(bounded, (high - low) / 2, 1)
         for name, value in dict(center=center, scale=scale, low=low, high=high, bounded=bounded.float()).items():
@@ -841,9 +833,8 @@ def compile_function(function: Callable, inputs: Sequence[Tensor]) -> Callable:
         if not library.exists():
             tqdm.write(f"Compiling {function.__name__}, once for these settings (--no-compile skips it)", sys.stderr)
             with warnings.catch_warnings(action="ignore"):
-                built = importlib.import_module("torch._inductor").aot_compile(
-                    trace(), tuple(inputs), options=dict(COMPILER_OPTIONS)
-                )
+                inductor = importlib.import_module("torch._inductor")
+                built = inductor.aot_compile(trace(), tuple(inputs), options=dict(COMPILER_OPTIONS))
             write_file(library, Path(built).read_bytes())
     runner: Any = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1)  # type: ignore[call-arg]
     return lambda *xs: runner.run(xs)
@@ -974,6 +965,8 @@ def work(pipe: Any, policy: Agent, args: Args, num_envs: int, seed: int) -> None
     act = fast_act(policy, args)
     with contextlib.closing(make_envs(args, num_envs)) as envs:
         envs.reset(seed)
+        with torch.no_grad():  # compile the policy now, while the trainer compiles the update
+            act(envs.obs.cpu(), torch.zeros(num_envs, len(policy.log_std)))
         while (noise := pipe.recv()) is not None:
             pipe.send([x.cpu().numpy() for x in collect_rollout(policy, envs, torch.from_numpy(noise), act)])
 
@@ -998,9 +991,8 @@ class Workers(contextlib.AbstractContextManager):
             self.processes[-1].start()
             theirs.close()  # so that the pipe breaks when the worker dies
         # Linux wakes a process on the core of the one that wrote to it, and there they would take turns.
-        self.cores = (
-            sorted(usable_cores()) if sys.platform == "linux" and len(self.shares) == len(usable_cores()) else []
-        )
+        one_each = sys.platform == "linux" and len(self.shares) == len(usable_cores())
+        self.cores = sorted(usable_cores()) if one_each else []
         for process, core in zip(self.processes, self.cores[1:], strict=False):
             os.sched_setaffinity(process.pid, [core])
 
@@ -1147,6 +1139,14 @@ def schedule_lr(optimizer: Any, last: dict[str, float], global_step: int, args: 
         group["lr"] = adapt_lr(group["lr"], last["update/last_kl"], args.desired_kl * left, stopped_at)
 
 
+def blank_batch(agent: Agent, args: Args) -> Batch:
+    """A batch of the right shapes, so that the update can be compiled before there is any data."""
+    sizes = [len(agent.layout.keys)], [len(agent.log_std)], []
+    obs, actions, zeros = (agent.log_std.new_zeros(args.num_steps, args.num_envs, *size) for size in sizes)
+    rollout = Rollout(obs, actions, actions, actions, obs, zeros, zeros.bool(), zeros.bool(), zeros)
+    return make_batch(agent, rollout, zeros, args)
+
+
 class FlatAdam:
     """Gather, loss, gradient, KL test, clipping and Adam as one graph over one flat vector of all the weights.
 
@@ -1225,13 +1225,7 @@ class FlatAdam:
     def state_dict(self) -> dict[str, Any]:
         moments = zip(self.unflatten(self.mean).values(), self.unflatten(self.square).values(), strict=True)
         state = [{"step": self.count.clone(), "exp_avg": m.clone(), "exp_avg_sq": s.clone()} for m, s in moments]
-        group = {
-            "params": list(range(len(state))),
-            "betas": (0.9, 0.999),
-            "eps": 1e-5,
-            "weight_decay": 0,
-            "fused": True,
-        }
+        group = dict(params=list(range(len(state))), betas=(0.9, 0.999), eps=1e-5, weight_decay=0, fused=True)
         return {"state": dict(enumerate(state)), "param_groups": [group | self.param_groups[0]]}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -1447,9 +1441,7 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
     except UserError:
         raise
     except Exception:
-        raise UserError(
-            f"{path} is cut off or damaged. Copy it again, or use another checkpoint of that run."
-        ) from None
+        raise UserError(f"{path} is cut off or damaged. Copy it again, or use another of that run.") from None
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         if checkpoint["format_version"] <= FORMAT_VERSION and {"args", "spaces", "agent"} <= checkpoint.keys():
@@ -1543,7 +1535,7 @@ class Logger:
     """Sends metrics to TensorBoard, to W&B and to the progress bar."""
 
     def __init__(self, args: Args, folder: Path, run_id: str, global_step: int) -> None:
-        self.wandb: Any = None
+        self.tracking = args.track
         if args.track:
             try:
                 names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "group": args.wandb_group}
@@ -1569,30 +1561,27 @@ class Logger:
 
     def log(self, metrics: dict[str, float], global_step: int) -> None:
         self.write(step=global_step, summary={"value": [{"tag": k, "simple_value": v} for k, v in metrics.items()]})
-        self.track(lambda: self.wandb.log(metrics | {"global_step": global_step}))
+        self.track(lambda: metrics, global_step)
         if "charts/episodic_return" in metrics:
             self.bar.set_postfix_str(f"return {metrics['charts/episodic_return']:.1f}", refresh=False)
         self.bar.update(global_step - self.bar.n)
 
     def log_video(self, path: Path, global_step: int) -> None:
-        self.track(
-            lambda: self.wandb.log(
-                {"video": sys.modules["wandb"].Video(str(path), format="mp4"), "global_step": global_step}
-            )
-        )
+        self.track(lambda: {"video": sys.modules["wandb"].Video(str(path), format="mp4")}, global_step)
 
-    def track(self, call: Callable[[], Any]) -> None:
+    def track(self, make_data: Callable[[], dict], global_step: int) -> None:
         try:
-            if self.wandb:
-                call()
+            if self.tracking:
+                self.wandb.log(make_data() | {"global_step": global_step})
         except Exception as error:
             warnings.warn(f"W&B failed, and training goes on without it: {error}", stacklevel=1)
-            self.wandb = None
+            self.tracking = False
 
     def close(self, failed: bool) -> None:
         self.bar.close()
         self.events.close()
-        self.track(lambda: self.wandb.finish(exit_code=int(failed)))
+        with contextlib.suppress(Exception):  # there is no W&B run, or it has failed: the results are on disk
+            self.wandb.finish(exit_code=int(failed))
 
 
 class Run:
@@ -1610,9 +1599,7 @@ class Run:
         args = self.args
         if args.checkpoint:
             if args.run_dir and Path(args.run_dir).resolve() == Path(args.checkpoint).resolve().parent:
-                raise UserError(
-                    f"--run-dir {args.run_dir} holds --checkpoint. Name a new folder, or drop --checkpoint."
-                )
+                raise UserError(f"--run-dir {args.run_dir} holds --checkpoint. Name another, or drop --checkpoint.")
             self.load(load_checkpoint(args.checkpoint), args.checkpoint)
             self.first_step = self.global_step
             more = f"an update more than the checkpoint's {self.global_step} steps (or add --evaluate)"
@@ -1676,9 +1663,8 @@ class Run:
             print(f"Resuming at step {self.global_step}, update {self.num_updates}")
 
     def begin(self) -> None:
-        print(
-            f"Run folder: {self.folder}", *(f"{k}: {v}" for k, v in spaces_of(self.agent).items()), sep="\n", flush=True
-        )
+        spaces = (f"{name}: {size}" for name, size in spaces_of(self.agent).items())
+        print(f"Run folder: {self.folder}", *spaces, sep="\n", flush=True)
         source, copied = Path(__file__).read_bytes(), self.folder / Path(__file__).name
         if copied.exists() and copied.read_bytes() != source:  # edited since the run began: keep both
             copied = copied.with_stem(f"{copied.stem}_from_step_{self.global_step}")
@@ -1855,6 +1841,8 @@ def train(args: Args) -> dict[str, Any]:
             follow_rank_0(run, rank)
 
         with Workers(agent, envs, local, derive_seed(args.seed, 0, run.num_updates) + rank * local.num_envs) as workers:
+            with interrupts.allowed():  # a first compile is too long to keep Ctrl-C waiting
+                optimizer.prepare(blank_batch(agent, local))
             while run.has_budget:
                 began = time.perf_counter()
                 with interrupts.allowed():
@@ -1870,16 +1858,11 @@ def train(args: Args) -> dict[str, Any]:
                     continue
 
                 collected = time.perf_counter()
-                batch = make_batch(agent, rollout, rewards, args)
-                if not optimizer.batch:
-                    with interrupts.allowed():  # a first compile is too long to keep Ctrl-C waiting
-                        optimizer.prepare(batch)
                 schedule_lr(optimizer, run.metrics, run.global_step, args)
-                metrics |= update(agent, optimizer, batch, args)
+                metrics |= update(agent, optimizer, make_batch(agent, rollout, rewards, args), args)
                 agent.update_normalizers(rollout.obs)  # only now, so that the update's first ratio was 1
-                run.record(
-                    metrics | {"time/rollout": collected - began, "time/update": time.perf_counter() - collected}
-                )
+                metrics |= {"time/rollout": collected - began, "time/update": time.perf_counter() - collected}
+                run.record(metrics)
     if args.export and rank == 0:
         export_onnx(agent, args.export)
     return run.summary

@@ -190,7 +190,7 @@ def test_the_discriminator_cannot_tell_a_clip_from_itself(amp, disc_loss):
     *_, (_, metrics) = [prior.learn(motions.pairs) for _ in range(3)]
     assert metrics["accuracy_policy"] + metrics["accuracy_expert"] == pytest.approx(1, abs=0.06)
     assert (prior.norm.mean.item(), prior.norm.var.sqrt().item()) == pytest.approx((100, 5), abs=0.2)
-    assert motions.kl_terms(motions.pairs[:, 1])[0].item() == pytest.approx(0, abs=1e-4)
+    assert amp.gaussian_kl(*torch.cat(motions.fits(motions.pairs[:, 1]))).item() == pytest.approx(0, abs=1e-4)
     *_, (_, metrics) = [prior.learn(motions.pairs + 30) for _ in range(6)]
     assert metrics["accuracy_expert"] > 0.6 and metrics["expert_pred"] > metrics["policy_pred"]
 
