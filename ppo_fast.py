@@ -532,7 +532,15 @@ def make_envs(args: Args, num_envs: int, **extra: Any) -> Envs:
     if not importlib.util.find_spec(package):
         raise UserError(f"--env-backend {args.env_backend} needs a package: pip install {package}")
     make = {"envpool": make_envpool, "maniskill": make_maniskill, "mjlab": make_mjlab}[args.env_backend]
-    return make(args, num_envs, **extra)
+    try:
+        return make(args, num_envs, **extra)
+    except RuntimeError as error:
+        if not str(error).startswith("vk::"):
+            raise
+        raise UserError(
+            f"--env-backend {args.env_backend} needs a Vulkan device, even to train without pictures ({error}). "
+            "With no GPU, install mesa-lavapipe from conda-forge and set VK_ICD_FILENAMES to its lvp_icd.*.json."
+        ) from None
 
 
 # -------------------------------------------- Normalization and networks --------------------------------------------

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from harness import assert_same, saved
+from harness import assert_same, finish, saved
 
 
 def needs(package):
@@ -65,6 +65,13 @@ PUSH_CUBE = dict(env_backend="maniskill", env_id="no_vulkan:PushCube-v1", env_kw
 
 
 @needs("mani_skill")
+def test_maniskill_without_vulkan_names_the_fix(fast, monkeypatch):
+    monkeypatch.setenv("VK_ICD_FILENAMES", "none.json")
+    output = finish(fast.start(env_backend="maniskill", env_id="PushCube-v1"), None)
+    assert "mesa-lavapipe" in output and "Traceback" not in output
+
+
+@needs("mani_skill")
 def test_maniskill_has_no_reset_steps(fast):
     assert_real_transitions(fast, 50, **PUSH_CUBE)
 
@@ -105,10 +112,8 @@ def test_mjlab_has_no_reset_steps(fast):
     flags = dict(env_backend="mjlab", env_id="Mjlab-Cartpole-Balance", env_kwargs={"episode_length_s": 0.25})
     assert_real_transitions(fast, 5, **flags)
     assert fast.train(**flags)["eval"]["episodic_length"] == 5
-    assert [list(saved()["spaces"][f"{group} observations"]) for group in ("actor", "critic")] == [
-        ["actor"],
-        ["critic"],
-    ]
+    spaces = saved()["spaces"]
+    assert [*spaces["actor observations"], *spaces["critic observations"]] == ["actor", "critic"]
 
 
 @needs("mjlab")
