@@ -1054,6 +1054,7 @@ class MotionPrior:
         self.generator = torch.Generator().manual_seed(derive_seed(args.seed, 4))
         self.replay = torch.empty(0, 2, size, device=device)
         self.recent_kls: list[float] = []
+        self.warned = not args.style_weight
 
     def inputs(self, pairs: Tensor) -> Tensor:
         return self.norm(pairs.to(self.device)).flatten(-2)
@@ -1097,8 +1098,8 @@ class MotionPrior:
         # A discriminator is right nearly always even when all goes well. It has won if the policy comes no nearer.
         self.recent_kls = [*self.recent_kls[-99:], metrics["policy_expert_kl"]]
         stuck = len(self.recent_kls) == 100 and sum(self.recent_kls[50:]) > 0.8 * sum(self.recent_kls[:50])
-        if stuck and kl.max() > 10 and metrics["accuracy_policy"] > 0.98 and self.args.style_weight:
-            self.recent_kls = []
+        if stuck and kl.max() > 10 and metrics["accuracy_policy"] > 0.98 and not self.warned:
+            self.warned = True
             warnings.warn(
                 "The discriminator is saturated, so the style reward says little. The policy is given away by: "
                 f"{self.motions.culprits(policy, clips)}. Check these for an offset, a sign or a unit in the clips.",
