@@ -87,14 +87,14 @@ class Args:
     num_steps: int = 128  # steps per env in a rollout (T)
     num_minibatches: int = 8  # minibatches in an epoch
     update_epochs: int = 10  # passes over each rollout
-    learning_rate: float = 3e-4  # Adam's learning rate at the start
-    anneal_lr: bool = True  # decay --desired-kl linearly to zero or, if that is None, the learning rate itself
-    desired_kl: float | None = 0.02  # adapt the learning rate so that an update moves the policy by this KL
+    learning_rate: float = 1e-3  # Adam's learning rate at the start
+    anneal_lr: bool = True  # decay the learning rate and --desired-kl linearly to zero
+    desired_kl: float | None = 0.02  # adapt the actor's rate instead, so that an update moves the policy by this KL
     target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
     gamma: float = 0.99  # the discount
     gae_lambda: float = 0.95  # the decay of GAE's trace
     clip_coef: float = 0.2  # how far the probability ratio may move from 1
-    clip_vloss: bool = True  # clip the value's change by --clip-coef too
+    clip_vloss: bool = False  # clip the value's change by --clip-coef too
     norm_adv: bool = True  # standardize the advantages of each minibatch
     ent_coef: float = 0.0  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss
@@ -102,7 +102,7 @@ class Args:
     max_grad_norm: float = 0.5  # gradients are scaled down to this norm
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths, of actor and critic alike
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # the hidden layers' nonlinearity
-    init_std: float = 0.5  # the policy's deviation at the start, where the action bounds are -1 and 1
+    init_std: float = 0.4  # the policy's deviation at the start, where the action bounds are -1 and 1
 
     @property
     def batch_size(self) -> int:
@@ -739,15 +739,22 @@ def adapt_lr(lr: float, kl: float, desired_kl: float, stopped_at: float | None =
     return min(max(lr, 1e-5), 1e-2)
 
 
+def parameter_groups(agent: Agent) -> list[dict[str, Any]]:
+    """The actor's weights and the critic's, which learn at different rates."""
+    critic = set(agent.critic.parameters())
+    return [{"params": [p for p in agent.parameters() if (p in critic) == wanted]} for wanted in (False, True)]
+
+
 def schedule_lr(optimizer: Any, last: dict[str, float], global_step: int, args: Args) -> None:
-    """Set the learning rate for the next update, from the metrics of the last."""
+    """Set the next update's learning rates. The KL says nothing about the critic, so only the actor's follows it."""
     left = 1 - global_step / (args.total_timesteps // args.batch_size * args.batch_size) if args.anneal_lr else 1
-    group = optimizer.param_groups[0]
+    actor, critic = optimizer.param_groups
+    critic["lr"] = args.learning_rate * left
     if args.desired_kl is None:
-        group["lr"] = args.learning_rate * left
+        actor["lr"] = critic["lr"]
     elif last:
         stopped_at = last["update/epochs"] / args.update_epochs if last["update/early_stopped"] else None
-        group["lr"] = adapt_lr(group["lr"], last["update/last_kl"], args.desired_kl * left, stopped_at)
+        actor["lr"] = adapt_lr(actor["lr"], last["update/last_kl"], args.desired_kl * left, stopped_at)
 
 
 def update(agent: Agent, optimizer: torch.optim.Adam, batch: Batch, args: Args) -> dict[str, float]:
@@ -1312,7 +1319,7 @@ def train(args: Args) -> dict[str, Any]:
     device = set_up_torch(args)
     with contextlib.closing(make_envs(args, args.num_envs)) as envs:
         agent = Agent(envs.layout, envs.action_space, args).to(device)
-        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        optimizer = torch.optim.Adam(parameter_groups(agent), args.learning_rate, eps=1e-5, fused=True)
         scale_rewards, episodes = RewardScaler(args.gamma, args.norm_reward).to(device), Episodes()
         check_outputs(agent, args)
         parts = {"agent": agent, "optimizer": optimizer, "reward_scaler": scale_rewards}

@@ -97,14 +97,14 @@ class Args:
     num_steps: int = 128  # steps per env in a rollout (T)
     num_minibatches: int = 8  # minibatches in an epoch
     update_epochs: int = 10  # passes over each rollout
-    learning_rate: float = 3e-4  # Adam's learning rate at the start
-    anneal_lr: bool = True  # decay --desired-kl linearly to zero or, if that is None, the learning rate itself
-    desired_kl: float | None = 0.02  # adapt the learning rate so that an update moves the policy by this KL
+    learning_rate: float = 1e-3  # Adam's learning rate at the start
+    anneal_lr: bool = True  # decay the learning rate and --desired-kl linearly to zero
+    desired_kl: float | None = 0.02  # adapt the actor's rate instead, so that an update moves the policy by this KL
     target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
     gamma: float = 0.99  # the discount
     gae_lambda: float = 0.95  # the decay of GAE's trace
     clip_coef: float = 0.2  # how far the probability ratio may move from 1
-    clip_vloss: bool = True  # clip the value's change by --clip-coef too
+    clip_vloss: bool = False  # clip the value's change by --clip-coef too
     norm_adv: bool = True  # standardize the advantages of each minibatch
     ent_coef: float = 0.0  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss
@@ -112,7 +112,7 @@ class Args:
     max_grad_norm: float = 0.5  # gradients are scaled down to this norm
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths, of actor and critic alike
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # the hidden layers' nonlinearity
-    init_std: float = 0.5  # the policy's deviation at the start, where the action bounds are -1 and 1
+    init_std: float = 0.4  # the policy's deviation at the start, where the action bounds are -1 and 1
 
     compile: bool = True  # compile the policy and the update (on a CPU this needs a C++ compiler)
     cudagraphs: bool = False  # on a GPU, replay them as CUDA graphs (not yet verified on a GPU)
@@ -1136,15 +1136,22 @@ def adapt_lr(lr: float, kl: float, desired_kl: float, stopped_at: float | None =
     return min(max(lr, 1e-5), 1e-2)
 
 
+def parameter_groups(agent: Agent) -> list[dict[str, Any]]:
+    """The actor's weights and the critic's, which learn at different rates."""
+    critic = set(agent.critic.parameters())
+    return [{"params": [p for p in agent.parameters() if (p in critic) == wanted]} for wanted in (False, True)]
+
+
 def schedule_lr(optimizer: Any, last: dict[str, float], global_step: int, args: Args) -> None:
-    """Set the learning rate for the next update, from the metrics of the last."""
+    """Set the next update's learning rates. The KL says nothing about the critic, so only the actor's follows it."""
     left = 1 - global_step / (args.total_timesteps // args.batch_size * args.batch_size) if args.anneal_lr else 1
-    group = optimizer.param_groups[0]
+    actor, critic = optimizer.param_groups
+    critic["lr"] = args.learning_rate * left
     if args.desired_kl is None:
-        group["lr"] = args.learning_rate * left
+        actor["lr"] = critic["lr"]
     elif last:
         stopped_at = last["update/epochs"] / args.update_epochs if last["update/early_stopped"] else None
-        group["lr"] = adapt_lr(group["lr"], last["update/last_kl"], args.desired_kl * left, stopped_at)
+        actor["lr"] = adapt_lr(actor["lr"], last["update/last_kl"], args.desired_kl * left, stopped_at)
 
 
 def blank_batch(agent: Agent, args: Args) -> Batch:
@@ -1162,12 +1169,15 @@ class FlatAdam:
     """
 
     def __init__(self, agent: Agent, args: Args) -> None:
-        self.agent, self.args, self.param_groups = agent, args, [{"lr": args.learning_rate}]
-        self.shapes = {name: weight.shape for name, weight in agent.named_parameters()}
-        self.weights = nn.utils.parameters_to_vector(agent.parameters()).detach()
-        nn.utils.vector_to_parameters(self.weights, agent.parameters())  # they are views of the vector from here on
-        self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
-        self.count, self.lr = self.weights.new_zeros(()), self.weights.new_zeros(())
+        self.agent, self.args = agent, args
+        self.param_groups = [group | {"lr": args.learning_rate} for group in parameter_groups(agent)]
+        names = {weight: name for name, weight in agent.named_parameters()}
+        parameters = [weight for group in self.param_groups for weight in group["params"]]
+        self.shapes = {names[weight]: weight.shape for weight in parameters}
+        self.weights = nn.utils.parameters_to_vector(parameters).detach()
+        nn.utils.vector_to_parameters(self.weights, parameters)  # they are views of the vector from here on
+        self.mean, self.square, self.lr = (torch.zeros_like(self.weights) for _ in range(3))
+        self.count = self.weights.new_zeros(())
         self.batch: list[Tensor] = []
 
     def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
@@ -1203,8 +1213,10 @@ class FlatAdam:
         return (torch.cat([metrics, norm[None], stop[None].float()]),)
 
     def prepare(self, batch: Batch) -> None:
-        """Put the batch and the learning rate where the graphs read them. The first call builds the graphs."""
-        self.lr.fill_(self.param_groups[0]["lr"])
+        """Put the batch and the learning rates where the graphs read them. The first call builds the graphs."""
+        sizes = [sum(map(torch.numel, group["params"])) for group in self.param_groups]
+        for rates, group in zip(self.lr.split(sizes), self.param_groups, strict=True):
+            rates.fill_(group["lr"])
         if self.batch:
             torch._foreach_copy_(self.batch, list(batch))
             return
@@ -1233,11 +1245,13 @@ class FlatAdam:
     def state_dict(self) -> dict[str, Any]:
         moments = zip(self.unflatten(self.mean).values(), self.unflatten(self.square).values(), strict=True)
         state = [{"step": self.count.clone(), "exp_avg": m.clone(), "exp_avg_sq": s.clone()} for m, s in moments]
-        group = dict(params=list(range(len(state))), betas=(0.9, 0.999), eps=1e-5, weight_decay=0, fused=True)
-        return {"state": dict(enumerate(state)), "param_groups": [group | self.param_groups[0]]}
+        numbers, options = itertools.count(), dict(betas=(0.9, 0.999), eps=1e-5, weight_decay=0, fused=True)
+        groups = [group | options | {"params": [next(numbers) for _ in group["params"]]} for group in self.param_groups]
+        return {"state": dict(enumerate(state)), "param_groups": groups}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.param_groups[0]["lr"] = saved["param_groups"][0]["lr"]
+        for ours, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
+            ours["lr"] = theirs["lr"]
         if state := [saved["state"][i] for i in sorted(saved["state"])]:
             self.mean.copy_(torch.cat([each["exp_avg"].flatten() for each in state]))
             self.square.copy_(torch.cat([each["exp_avg_sq"].flatten() for each in state]))

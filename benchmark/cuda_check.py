@@ -72,7 +72,8 @@ def check(device: str, mode: str) -> dict[str, bool]:
     far, infinite = batch._replace(log_probs=batch.log_probs - 1), batch._replace(returns=batch.returns * math.inf)
     results["a KL over the target stops"] = frozen(far, "update/early_stopped", 1)
     results["an infinite gradient is rejected"] = frozen(infinite, "update/rejected_steps", 5)
-    optimizer.param_groups[0]["lr"] = 0.0
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
     results["a learning rate of 0 freezes"] = frozen(batch, "update/optimizer_steps", 5)
     return results
 

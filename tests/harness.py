@@ -82,7 +82,7 @@ class Script:
         if hasattr(self.module, "FlatAdam"):
             optimizer = self.FlatAdam(agent, args)
         else:
-            optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5)
+            optimizer = torch.optim.Adam(self.parameter_groups(agent), args.learning_rate, eps=1e-5)
         rollout = self.rollout(args, envs, agent)
         return agent, optimizer, self.make_batch(agent, rollout, rollout.rewards, args), args
 

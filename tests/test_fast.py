@@ -33,7 +33,8 @@ def test_the_compiled_step_obeys_a_new_learning_rate_and_rejects_bad_gradients(f
     metrics = fast.update(agent, optimizer, batch._replace(returns=batch.returns * math.inf), args)
     assert metrics["update/rejected_steps"] == 4
     assert_same(optimizer.state_dict()["state"], moments)
-    optimizer.param_groups[0]["lr"] = 0.0
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
     assert fast.update(agent, optimizer, batch, args)["update/optimizer_steps"] == 4
     assert_same(optimizer.weights, moved)
 

@@ -92,6 +92,16 @@ def test_without_a_kl_goal_the_rate_decays_linearly(script):
 def test_early_stops_lower_the_rate_although_they_cap_the_kl(script):
     script.train(learning_rate=9e-3, desired_kl=1.0, target_kl=1e-5)
     assert [lr for _, lr in curves()["charts/learning_rate"]] == pytest.approx([9e-3, 6e-3, 4e-3])
+    assert [group["lr"] for group in saved()["optimizer"]["param_groups"]] == pytest.approx([4e-3, 3e-3])
+
+
+def test_the_critic_learns_at_its_own_rate(script):
+    agent, optimizer, batch, args = script.learner()
+    before = copy.deepcopy(agent.state_dict())
+    optimizer.param_groups[0]["lr"] = 0.0
+    script.update(agent, optimizer, batch, args)
+    moved = {name.split(".")[0] for name, value in agent.state_dict().items() if not torch.equal(value, before[name])}
+    assert moved == {"critic"}
 
 
 def test_a_new_metric_is_one_line(script, monkeypatch):

@@ -10,6 +10,6 @@ def test_the_check_passes_a_sound_trainer_and_fails_one_that_ignores_the_learnin
     assert cuda_check.main(QUICK) == 0
     assert "steps/s" in capsys.readouterr().out
     prepare = ppo_fast.FlatAdam.prepare
-    monkeypatch.setattr(ppo_fast.FlatAdam, "prepare", lambda self, batch: (prepare(self, batch), self.lr.fill_(3e-4)))
+    monkeypatch.setattr(ppo_fast.FlatAdam, "prepare", lambda self, batch: (prepare(self, batch), self.lr.fill_(1e-3)))
     assert cuda_check.main(QUICK) == 1
     assert [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line and "learning rate" in line]
