@@ -8,7 +8,7 @@
 """PPO with Adversarial Motion Priors (Peng et al., 2021): ppo_continuous.py, plus a reward for moving like a clip.
 
     python ppo_amp.py
-    python ppo_amp.py --env-id amp_kit:Humanoid3D-v0 --motions walk.npz --total-timesteps 10000000
+    python ppo_amp.py --env-id amp_kit:Humanoid3D-v0 --motions walk.npz --total-timesteps 2000000
 
 A discriminator learns to tell pairs of successive states in the clips from the policy's, and fooling it is rewarded.
 
@@ -93,11 +93,11 @@ class Args:
     update_epochs: int = 5  # passes over each rollout
     learning_rate: float = 1e-3  # Adam's learning rate at the start
     anneal_lr: bool = True  # decay the learning rate and --desired-kl linearly to zero
-    desired_kl: float | None = 0.05  # adapt the actor's rate instead, so that an update moves the policy by this KL
+    desired_kl: float | None = 0.1  # adapt the actor's rate instead, so that an update moves the policy by this KL
     target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
-    gamma: float = 0.97  # the discount
-    gae_lambda: float = 0.95  # the decay of GAE's trace
-    clip_coef: float = 0.2  # how far the probability ratio may move from 1
+    gamma: float = 0.95  # the discount
+    gae_lambda: float = 0.9  # the decay of GAE's trace
+    clip_coef: float = 0.3  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the value's change by --clip-coef too
     norm_adv: bool = True  # standardize the advantages of each minibatch
     ent_coef: float = 0.0  # weight of the entropy bonus
@@ -105,18 +105,18 @@ class Args:
     bound_coef: float = 0.01  # weight of the penalty on action means outside the bounds
     max_grad_norm: float = 0.5  # gradients are scaled down to this norm
     hidden_sizes: tuple[int, ...] = (128, 128)  # layer widths, of actor and critic alike
-    activation: Literal["tanh", "relu", "elu", "silu"] = "relu"  # the hidden layers' nonlinearity
-    init_std: float = 0.06  # the policy's deviation at the start, where the action bounds are -1 and 1
+    activation: Literal["tanh", "relu", "elu", "silu"] = "elu"  # the hidden layers' nonlinearity
+    init_std: float = 0.09  # the policy's deviation at the start, where the action bounds are -1 and 1
 
     motions: tuple[str, ...] = ()  # .npz clips to move like (default: amp_kit's synthetic walk, on its humanoids)
     motion_weights: tuple[float, ...] = ()  # how often each clip is drawn, whatever its length (default: equally)
     motion_reset_prob: float = 0.8  # the share of episodes that start from a frame of a qpos clip
     motion_fps: float | None = None  # the env's steps a second, which clips are resampled to (default: 1 / env.dt)
-    style_weight: float = 0.5  # w in: reward = (1 - w) task + w style
+    style_weight: float = 0.8  # w in: reward = (1 - w) task + w style
     disc_loss: Literal["least-squares", "bce"] = "least-squares"  # the discriminator's loss, and with it the reward
     disc_hidden_sizes: tuple[int, ...] = (256, 128)  # its layer widths
     disc_learning_rate: float = 3e-4  # its Adam's learning rate
-    disc_grad_penalty: float = 10.0  # w in: w / 2 * |gradient at the clips' pairs|^2
+    disc_grad_penalty: float = 60.0  # w in: w / 2 * |gradient at the clips' pairs|^2
     disc_steps: int = 6  # its steps in each update
     disc_batch_size: int = 256  # pairs from each side in a step; half of the policy's come from the replay buffer
     disc_replay_size: int = 50_000  # pairs in the replay buffer
@@ -1004,9 +1004,8 @@ class Motions:
 
         return fit(*moments(features)[1:]), fit(clip_mean, clip_var)
 
-    def culprits(self, policy: Tensor, clips: Tensor) -> str:
-        """The three features that differ most, by the lesser KL of the two ways: that forgives mere jitter."""
-        gaps = torch.min(gaussian_kl(*policy, *clips), gaussian_kl(*clips, *policy))
+    def culprits(self, policy: Tensor, clips: Tensor, gaps: Tensor) -> str:
+        """The three features with the widest gaps."""
 
         def spread(fit: Tensor, i: int) -> str:
             return f"{fit[0, i, 0]:.2f} +- {fit[1, i, 0].exp():.2f}"
@@ -1092,17 +1091,19 @@ class MotionPrior:
         style, metrics = self.learn(torch.stack(states, dim=1))
         policy, clips = self.motions.fits(states[1].cpu())
         kl = gaussian_kl(*policy, *clips)
+        gaps = kl.minimum(gaussian_kl(*clips, *policy))  # the lesser of the two ways forgives mere jitter
         metrics["style_reward"], metrics["task_reward"] = style.mean().item(), rollout.rewards.mean().item()
         metrics["policy_expert_kl"] = kl.sum().item()
 
         # A discriminator is right nearly always even when all goes well. It has won if the policy comes no nearer.
         self.recent_kls = [*self.recent_kls[-99:], metrics["policy_expert_kl"]]
         stuck = len(self.recent_kls) == 100 and sum(self.recent_kls[50:]) > 0.8 * sum(self.recent_kls[:50])
-        if stuck and kl.max() > 10 and metrics["accuracy_policy"] > 0.98 and not self.warned:
+        beaten = metrics["accuracy_policy"] > 0.98 and (gaps.max() > 6 or metrics["style_reward"] < 0.05)
+        if stuck and beaten and not self.warned:
             self.warned = True
             warnings.warn(
                 "The discriminator is saturated, so the style reward says little. The policy is given away by: "
-                f"{self.motions.culprits(policy, clips)}. Check these for an offset, a sign or a unit in the clips.",
+                f"{self.motions.culprits(policy, clips, gaps)}. Check the clips for an offset, a sign or a unit.",
                 stacklevel=1,
             )
         rewards = torch.lerp(rollout.rewards, style.view_as(rollout.rewards), self.args.style_weight)

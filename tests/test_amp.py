@@ -219,7 +219,7 @@ def test_the_style_reward_alone_moves_a_policy_toward_its_clip(amp, capsys):
     flags |= dict(motion_reset_prob=0.3, learning_rate=3e-3, disc_hidden_sizes=(32,), disc_steps=4, update_epochs=4)
     errors = {}
     for weight in (0.0, 1.0):
-        amp.train(**flags, style_weight=weight, disc_learning_rate=3e-3, run_dir=f"w{weight}")
+        amp.train(**flags, style_weight=weight, disc_learning_rate=3e-3, disc_grad_penalty=10.0, run_dir=f"w{weight}")
         kit(["score", "--checkpoint", f"w{weight}/latest.pt", "--episodes", "3", "--seconds", "1"])
         errors[weight] = json.loads(capsys.readouterr().out.splitlines()[-1])["pose_error"]
     assert errors[1.0] < errors[0.0] / 2
