@@ -297,7 +297,7 @@ class SingleEnvs:
     def __init__(self, envs: list[gym.Env], layout: Layout) -> None:
         self.envs, self.layout, self.num_envs = envs, layout, len(envs)
         self.env: Any = envs[0]  # speaks for all
-        self.action_space = self.env.action_space
+        self.action_space: Any = self.env.action_space
 
     def reset(self, seed: int) -> None:
         rows = np.empty((self.num_envs, len(self.layout.keys)), np.float32)

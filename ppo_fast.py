@@ -296,7 +296,7 @@ class SingleEnvs:
     def __init__(self, envs: list[gym.Env], layout: Layout) -> None:
         self.envs, self.layout, self.num_envs = envs, layout, len(envs)
         self.env: Any = envs[0]  # speaks for all
-        self.action_space = self.env.action_space
+        self.action_space: Any = self.env.action_space
 
     def reset(self, seed: int) -> None:
         rows = np.empty((self.num_envs, len(self.layout.keys)), np.float32)
@@ -1156,7 +1156,7 @@ def schedule_lr(optimizer: Any, last: dict[str, float], global_step: int, args: 
 
 def blank_batch(agent: Agent, args: Args) -> Batch:
     """A batch of the right shapes, so that the update can be compiled before there is any data."""
-    sizes = [len(agent.layout.keys)], [len(agent.log_std)], []
+    sizes = (len(agent.layout.keys),), (len(agent.log_std),), ()
     obs, actions, zeros = (agent.log_std.new_zeros(args.num_steps, args.num_envs, *size) for size in sizes)
     rollout = Rollout(obs, actions, actions, actions, obs, zeros, zeros.bool(), zeros.bool(), zeros)
     return make_batch(agent, rollout, zeros, args)
@@ -1170,7 +1170,7 @@ class FlatAdam:
 
     def __init__(self, agent: Agent, args: Args) -> None:
         self.agent, self.args = agent, args
-        self.param_groups = [group | {"lr": args.learning_rate} for group in parameter_groups(agent)]
+        self.param_groups: list[Any] = [group | {"lr": args.learning_rate} for group in parameter_groups(agent)]
         names = {weight: name for name, weight in agent.named_parameters()}
         parameters = [weight for group in self.param_groups for weight in group["params"]]
         self.shapes = {names[weight]: weight.shape for weight in parameters}
