@@ -34,6 +34,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import uuid
 import warnings
 import zipfile
@@ -111,7 +112,7 @@ class Args:
     motions: tuple[str, ...] = ()  # .npz clips to move like (default: amp_kit's synthetic walk, on its humanoids)
     motion_weights: tuple[float, ...] = ()  # how often each clip is drawn, whatever its length (default: equally)
     motion_reset_prob: float = 0.8  # the share of episodes that start from a frame of a qpos clip
-    motion_fps: float | None = None  # the env's steps a second, which clips are resampled to (default: 1 / env.dt)
+    motion_fps: float | None = None  # the env's steps a second, which clips are resampled to, if it has no `dt`
     style_weight: float = 0.8  # w in: reward = (1 - w) task + w style
     disc_loss: Literal["least-squares", "bce"] = "least-squares"  # the discriminator's loss, and with it the reward
     disc_hidden_sizes: tuple[int, ...] = (256, 128)  # its layer widths
@@ -150,6 +151,7 @@ def check_args(args: Args) -> None:
     require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 2^32 - 1")
     require(args, "learning_rate vf_coef bound_coef", lambda x: 0 <= x < math.inf, "a number, 0 or more")
     require(args, "desired_kl target_kl clip_coef max_grad_norm", lambda x: x > 0, "above 0")
+    require(args, "learning_rate", lambda x: x > 0 or not args.desired_kl, "above 0, or given with --desired-kl None")
     require(args, "ent_coef", math.isfinite, "a finite number")
     require(args, "gamma gae_lambda", lambda x: 0 <= x <= 1, "from 0 to 1")
     require(args, "init_std", lambda x: MIN_STD <= x <= MAX_STD, f"from {MIN_STD} to {MAX_STD}")
@@ -166,13 +168,22 @@ def check_args(args: Args) -> None:
         raise UserError(f"""--env-kwargs {args.env_kwargs} must be a JSON object, such as '{{"g": 9.8}}'.""") from None
 
 
+def starting_point(args: Args) -> Path:
+    """--checkpoint, until the run that it began has saved. From then on that file may change or go."""
+    latest = Path(args.run_dir or "", "latest.pt")
+    return latest if args.run_dir and latest.exists() and not args.evaluate else Path(str(args.checkpoint))
+
+
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Typed flags win over those saved in --checkpoint, and those over the defaults."""
     args = tyro.cli(Args, args=argv)
     if args.checkpoint is None:
         return args
     output = "exp_name run_dir save_model keep_checkpoints checkpoint evaluate export capture_video track cuda".split()
-    saved = load_checkpoint(args.checkpoint)["args"]
+    saved = load_checkpoint(starting_point(args))["args"]
+    for name, plain in (("env_backend", "gymnasium"), ("style_weight", 0)):
+        if name not in vars(args) and saved.get(name, plain) != plain:
+            warnings.warn(f"The checkpoint has {flag(name, saved[name])}, which this script lacks.", stacklevel=1)
     defaults = {k: v for k, v in saved.items() if k in vars(args) and k not in output and not k.startswith("wandb")}
     return tyro.cli(Args, args=argv, default=Args(**defaults))
 
@@ -386,11 +397,13 @@ def find_spec(env_id: str) -> gym.envs.registration.EnvSpec:
     with contextlib.suppress(ImportError):  # MuJoCo's warnings once each, not once an env and into MUJOCO_LOG.TXT
         importlib.import_module("mujoco").set_mju_user_warning(warnings.warn)
     module, _, name = env_id.rpartition(":")
+    if re.search(r"[/\\]|^\.|\.py$", module):
+        raise UserError(f"--env-id {env_id}: name a module, not a file, as in my_env:Env-v0, and run from its folder.")
     if module and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # an installed command does not have it
     try:
         if module:
-            importlib.import_module(module.lstrip("."))
+            importlib.import_module(module)
         return gym.spec(name)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
@@ -405,7 +418,10 @@ def construct(make: Callable, args: Args, *positional: Any, **extra: Any) -> Any
     kwargs = json.loads(args.env_kwargs)
     try:
         return make(*positional, **kwargs | extra)
-    except gym.error.Error as error:
+    except (gym.error.Error, ImportError, OSError) as error:
+        raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if not isinstance(error, gym.error.Error) and not raised_in.is_relative_to(Path(gym.__file__).parent):
+            raise
         raise UserError(f"--env-id {args.env_id} with --env-kwargs {args.env_kwargs}: {error}") from None
     except TypeError as error:
         if unknown := [key for key in kwargs if f"unexpected keyword argument '{key}'" in str(error)]:
@@ -948,9 +964,10 @@ class Motions:
 
     def __init__(self, envs: Envs, args: Args) -> None:
         env, sim, size = envs.env, envs.env.unwrapped, sum(envs.layout.groups["amp"].values())
-        dt = 1 / args.motion_fps if args.motion_fps else getattr(sim, "dt", getattr(sim, "step_dt", None))
+        dt = getattr(sim, "dt", getattr(sim, "step_dt", args.motion_fps and 1 / args.motion_fps))
         if dt is None:
             raise UserError(f"--env-id {args.env_id} has no `dt`. Give its steps a second with --motion-fps.")
+        require(args, "motion_fps", lambda x: abs(x * dt - 1) < 1e-3, f"the env's rate, {1 / dt:g}, not a clip's")
         clips = [(path, read_motion(path)) for path in args.motions] or [
             ("(the synthetic walk)", importlib.import_module("amp_kit").synthetic_walk(args.env_id))
         ]
@@ -1246,9 +1263,9 @@ FORMAT_VERSION = 1
 MAX_CHECKPOINT_BYTES = 8 * 2**30
 MAX_EVAL_STEPS = 10_000  # an evaluation episode is cut here, unless the env declares a time limit
 VIDEO_SECONDS, VIDEO_FPS = 10, 20  # at most
-NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs")  # the weights mean nothing under other values
-PRIOR_FLAGS = ("motions", "disc_loss", "disc_hidden_sizes")
-RUN_FLAGS = ("env_id", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward", *PRIOR_FLAGS)
+# The weights mean nothing under other values of these.
+NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs", "disc_loss", "disc_hidden_sizes")
+RUN_FLAGS = ("env_id", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward", "motions")
 
 
 def rng_states() -> dict[str, Any]:
@@ -1565,6 +1582,7 @@ class Run:
         if args.checkpoint:
             if args.run_dir and Path(args.run_dir).resolve() == Path(args.checkpoint).resolve().parent:
                 raise UserError(f"--run-dir {args.run_dir} holds --checkpoint. Name another, or drop --checkpoint.")
+        if args.checkpoint and starting_point(args) == Path(args.checkpoint):
             self.load(load_checkpoint(args.checkpoint), args.checkpoint)
             self.first_step = self.global_step
             more = f"an update more than the checkpoint's {self.global_step} steps (or add --evaluate)"
@@ -1613,6 +1631,8 @@ class Run:
                 self.already_finished = True
             return
         checkpoint = load_checkpoint(latest)
+        if "motion_prior" in checkpoint.keys() - self.parts.keys():
+            raise UserError(f"The run in {self.folder} is ppo_amp.py's. Resume it with that, or use a new --run-dir.")
         fixed = RUN_FLAGS + NETWORK_FLAGS + (("checkpoint",) if args.checkpoint else ())
         refuse_changes(args, checkpoint["args"], fixed, f"The run in {self.folder}", "Use a new --run-dir.")
         self.load(checkpoint, latest)
@@ -1635,8 +1655,9 @@ class Run:
             copied = copied.with_stem(f"{copied.stem}_from_step_{self.global_step}")
         write_file(copied, source)
         self.first_update = self.num_updates
+        with self.interrupts.allowed():  # W&B may wait for a login or for the network
+            self.logger = Logger(self.args, self.folder, self.run_id, self.global_step)
         self.write_summary("running")
-        self.logger = Logger(self.args, self.folder, self.run_id, self.global_step)
 
     def record(self, metrics: dict[str, float]) -> None:
         """Count an update and log it; evaluate and save if it is time."""
@@ -1675,6 +1696,7 @@ class Run:
             self.eval = result
             self.log({f"eval/{name}": value for name, value in result.items() if name != "episodes"})
             if result.get("episodic_return", -math.inf) > self.best_return:
+                self.save()  # so that no kill leaves best.pt alone, or latest.pt with a best that is not on disk
                 self.best_return = result["episodic_return"]
                 self.save("best.pt")
 
@@ -1694,7 +1716,7 @@ class Run:
                 "rng": rng_states(),
                 "run": self.progress() | {"first_step": self.first_step, "best_return": self.best_return},
             }
-            for name in ("latest.pt", *also):
+            for name in (*also, "latest.pt"):
                 save_checkpoint(self.folder / name, checkpoint)
         self.write_summary("running")
 

@@ -32,6 +32,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import uuid
 import warnings
 import zipfile
@@ -101,7 +102,7 @@ class Args:
     bound_coef: float = 0.01  # weight of the penalty on action means outside the bounds
     max_grad_norm: float = 0.5  # gradients are scaled down to this norm
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths, of actor and critic alike
-    activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # the hidden layers' nonlinearity
+    activation: Literal["tanh", "relu", "elu", "silu"] = "elu"  # the hidden layers' nonlinearity
     init_std: float = 0.4  # the policy's deviation at the start, where the action bounds are -1 and 1
 
     @property
@@ -133,6 +134,7 @@ def check_args(args: Args) -> None:
     require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 2^32 - 1")
     require(args, "learning_rate vf_coef bound_coef", lambda x: 0 <= x < math.inf, "a number, 0 or more")
     require(args, "desired_kl target_kl clip_coef max_grad_norm", lambda x: x > 0, "above 0")
+    require(args, "learning_rate", lambda x: x > 0 or not args.desired_kl, "above 0, or given with --desired-kl None")
     require(args, "ent_coef", math.isfinite, "a finite number")
     require(args, "gamma gae_lambda", lambda x: 0 <= x <= 1, "from 0 to 1")
     require(args, "init_std", lambda x: MIN_STD <= x <= MAX_STD, f"from {MIN_STD} to {MAX_STD}")
@@ -149,13 +151,22 @@ def check_args(args: Args) -> None:
         raise UserError(f"""--env-kwargs {args.env_kwargs} must be a JSON object, such as '{{"g": 9.8}}'.""") from None
 
 
+def starting_point(args: Args) -> Path:
+    """--checkpoint, until the run that it began has saved. From then on that file may change or go."""
+    latest = Path(args.run_dir or "", "latest.pt")
+    return latest if args.run_dir and latest.exists() and not args.evaluate else Path(str(args.checkpoint))
+
+
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Typed flags win over those saved in --checkpoint, and those over the defaults."""
     args = tyro.cli(Args, args=argv)
     if args.checkpoint is None:
         return args
     output = "exp_name run_dir save_model keep_checkpoints checkpoint evaluate export capture_video track cuda".split()
-    saved = load_checkpoint(args.checkpoint)["args"]
+    saved = load_checkpoint(starting_point(args))["args"]
+    for name, plain in (("env_backend", "gymnasium"), ("style_weight", 0)):
+        if name not in vars(args) and saved.get(name, plain) != plain:
+            warnings.warn(f"The checkpoint has {flag(name, saved[name])}, which this script lacks.", stacklevel=1)
     defaults = {k: v for k, v in saved.items() if k in vars(args) and k not in output and not k.startswith("wandb")}
     return tyro.cli(Args, args=argv, default=Args(**defaults))
 
@@ -369,11 +380,13 @@ def find_spec(env_id: str) -> gym.envs.registration.EnvSpec:
     with contextlib.suppress(ImportError):  # MuJoCo's warnings once each, not once an env and into MUJOCO_LOG.TXT
         importlib.import_module("mujoco").set_mju_user_warning(warnings.warn)
     module, _, name = env_id.rpartition(":")
+    if re.search(r"[/\\]|^\.|\.py$", module):
+        raise UserError(f"--env-id {env_id}: name a module, not a file, as in my_env:Env-v0, and run from its folder.")
     if module and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # an installed command does not have it
     try:
         if module:
-            importlib.import_module(module.lstrip("."))
+            importlib.import_module(module)
         return gym.spec(name)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
@@ -388,7 +401,10 @@ def construct(make: Callable, args: Args, *positional: Any, **extra: Any) -> Any
     kwargs = json.loads(args.env_kwargs)
     try:
         return make(*positional, **kwargs | extra)
-    except gym.error.Error as error:
+    except (gym.error.Error, ImportError, OSError) as error:
+        raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if not isinstance(error, gym.error.Error) and not raised_in.is_relative_to(Path(gym.__file__).parent):
+            raise
         raise UserError(f"--env-id {args.env_id} with --env-kwargs {args.env_kwargs}: {error}") from None
     except TypeError as error:
         if unknown := [key for key in kwargs if f"unexpected keyword argument '{key}'" in str(error)]:
@@ -1125,6 +1141,7 @@ class Run:
         if args.checkpoint:
             if args.run_dir and Path(args.run_dir).resolve() == Path(args.checkpoint).resolve().parent:
                 raise UserError(f"--run-dir {args.run_dir} holds --checkpoint. Name another, or drop --checkpoint.")
+        if args.checkpoint and starting_point(args) == Path(args.checkpoint):
             self.load(load_checkpoint(args.checkpoint), args.checkpoint)
             self.first_step = self.global_step
             more = f"an update more than the checkpoint's {self.global_step} steps (or add --evaluate)"
@@ -1173,6 +1190,8 @@ class Run:
                 self.already_finished = True
             return
         checkpoint = load_checkpoint(latest)
+        if "motion_prior" in checkpoint.keys() - self.parts.keys():
+            raise UserError(f"The run in {self.folder} is ppo_amp.py's. Resume it with that, or use a new --run-dir.")
         fixed = RUN_FLAGS + NETWORK_FLAGS + (("checkpoint",) if args.checkpoint else ())
         refuse_changes(args, checkpoint["args"], fixed, f"The run in {self.folder}", "Use a new --run-dir.")
         self.load(checkpoint, latest)
@@ -1195,8 +1214,9 @@ class Run:
             copied = copied.with_stem(f"{copied.stem}_from_step_{self.global_step}")
         write_file(copied, source)
         self.first_update = self.num_updates
+        with self.interrupts.allowed():  # W&B may wait for a login or for the network
+            self.logger = Logger(self.args, self.folder, self.run_id, self.global_step)
         self.write_summary("running")
-        self.logger = Logger(self.args, self.folder, self.run_id, self.global_step)
 
     def record(self, metrics: dict[str, float]) -> None:
         """Count an update and log it; evaluate and save if it is time."""
@@ -1235,6 +1255,7 @@ class Run:
             self.eval = result
             self.log({f"eval/{name}": value for name, value in result.items() if name != "episodes"})
             if result.get("episodic_return", -math.inf) > self.best_return:
+                self.save()  # so that no kill leaves best.pt alone, or latest.pt with a best that is not on disk
                 self.best_return = result["episodic_return"]
                 self.save("best.pt")
 
@@ -1254,7 +1275,7 @@ class Run:
                 "rng": rng_states(),
                 "run": self.progress() | {"first_step": self.first_step, "best_return": self.best_return},
             }
-            for name in ("latest.pt", *also):
+            for name in (*also, "latest.pt"):
                 save_checkpoint(self.folder / name, checkpoint)
         self.write_summary("running")
 

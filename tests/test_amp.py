@@ -83,6 +83,7 @@ def test_a_bad_clip_is_named_before_training(amp, clip, words):
         ({"motions": ()}, "--motions"),
         ({"motion_weights": (1.0, 2.0)}, "one number for each"),
         ({"style_weight": 2.0}, "--style-weight 2.0"),
+        ({"env_id": PLANAR, "motions": (), "motion_fps": 120.0}, "the env's rate, 30"),
         ({"env_id": "Pendulum-v1"}, "'amp' observation"),
     ],
 )
@@ -167,6 +168,14 @@ def test_frames_that_end_an_episode_at_once_are_not_started_from(amp):
     with pytest.warns(UserWarning, match="10 of 19 frames"):
         _, envs, *_ = setting(amp, clip, env_id="Hopper-v5", motion_reset_prob=1.0, num_envs=20)
     assert envs.obs[:, 0].tolist() == [1.25] * 20
+
+
+def test_a_discriminator_is_neither_dropped_nor_misread_in_silence(amp, reference):
+    amp.train(style_weight=0.5)
+    assert "is ppo_amp.py's" in reference.refusal(total_timesteps=128)
+    with pytest.warns(UserWarning, match="--style-weight 0.5, which this script lacks"):
+        reference.parse_args(["--checkpoint", "run/latest.pt"])
+    assert "--disc-loss bce" in amp.refusal(checkpoint="run/latest.pt", run_dir="other", disc_loss="bce")
 
 
 def test_the_least_squares_style_reward(amp):

@@ -83,6 +83,24 @@ def test_fine_tuning_takes_saved_flags_as_defaults_and_spares_its_source(script)
     assert result["train"]["charts/learning_rate"] == 0.005 and files() == before
 
 
+def test_a_fine_tune_resumes_without_its_source(script):
+    script.train(gamma=0.5)
+    command = ["--checkpoint", "run/latest.pt", "--no-cuda", "--run-dir", "tuned", "--total-timesteps"]
+    script.main([*command, "128"])
+    Path("run/latest.pt").unlink()
+    script.main([*command, "160"])
+    assert (summary("tuned")["global_step"], summary("tuned")["args"]["gamma"]) == (160, 0.5)
+
+
+def test_a_run_that_dies_while_saving_its_best_has_one_after_resuming(script, monkeypatch):
+    save, flags = script.save_checkpoint, dict(eval_interval=1, learning_rate=0.0, desired_kl=None, norm_obs=False)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(script.module, "save_checkpoint", lambda to, x: 1 / 0 if to.name == "best.pt" else save(to, x))
+        script.train(**flags)
+    script.train(**flags)
+    assert saved("run/best.pt")["global_step"] == 64
+
+
 def test_a_checkpoint_of_format_1_opens_whole(script):
     fixture = str(ROOT / "tests" / "fixtures" / "format_1.pt")
     args = script.parse_args(["--checkpoint", fixture, "--evaluate", "--no-cuda"])

@@ -22,7 +22,7 @@ EXCEPTIONS = {
         "moments": "averaged over ranks",
         "update": "the step is one compiled graph",
     },
-    "ppo_amp.py": EVERYWHERE,
+    "ppo_amp.py": EVERYWHERE | {"NETWORK_FLAGS": "the discriminator is a network too"},
 }
 
 

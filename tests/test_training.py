@@ -96,6 +96,11 @@ def test_a_bug_in_the_env_keeps_its_traceback(script):
     [
         (dict(env_id="HalfChetah-v5"), ["--env-id HalfChetah-v5", "HalfCheetah"]),
         (dict(env_id="nowhere:Env-v0"), ["--env-id", "no module 'nowhere'"]),
+        (dict(env_id="./probes.py:Reach-v0"), ["--env-id", "a module, not a file"]),
+        (dict(env_id="HalfCheetah-v3"), ["--env-id HalfCheetah-v3"]),
+        (dict(env_id="Hopper-v5", env_kwargs={"xml_file": "./absent.xml"}), ["--env-kwargs", "does not exist"]),
+        (dict(env_id="amp_kit:Humanoid2D-v0", env_kwargs={"speed": "fast"}), ["--env-kwargs", "finite number"]),
+        (dict(learning_rate=0.0), ["--learning-rate 0.0", "--desired-kl None"]),
         (dict(env_id="CartPole-v1"), ["--env-id CartPole-v1", "Box actions"]),
         (dict(env_id="probes:Shaped-v0", env_kwargs={"kind": "camera"}), ["'pixels' is an image", "--actor-obs"]),
         (dict(critic_obs=("critic.tim",)), ["--critic-obs critic.tim", "critic.target, critic.time"]),
