@@ -92,7 +92,7 @@ def test_the_learning_rate_follows_the_kl(script, lr, kl, stopped_at, expected):
 
 
 def test_a_ratio_past_the_clip_gives_no_gradient_unless_that_would_help_it_back(script):
-    agent, _, batch, args = script.learner(norm_adv=False, vf_coef=0.0, bound_coef=0.0)
+    agent, _, batch, args = script.learner(norm_adv=False, vf_coef=0.0, bound_coef=0.0, clip_coef=0.2)
     for advantage, expected in ((1.0, -1.2), (-1.0, 2.0)):
         doubled = batch._replace(log_probs=batch.log_probs - math.log(2), advantages=torch.full((32,), advantage))
         loss, metrics = script.ppo_loss(agent, doubled, args)
@@ -102,7 +102,7 @@ def test_a_ratio_past_the_clip_gives_no_gradient_unless_that_would_help_it_back(
 
 @pytest.mark.parametrize(("clip", "expected"), [(True, 0.32), (False, 0.0)])
 def test_a_value_that_jumped_to_its_target_is_charged_as_if_clipped(script, clip, expected):
-    agent, _, batch, args = script.learner(clip_vloss=clip)
+    agent, _, batch, args = script.learner(clip_vloss=clip, clip_coef=0.2)
     _, metrics = script.ppo_loss(agent, batch._replace(values=batch.values - 1, returns=batch.values), args)
     assert metrics["value_loss"].item() == pytest.approx(expected, abs=1e-5)
 
