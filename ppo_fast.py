@@ -1070,6 +1070,9 @@ def world_size() -> int:
 
 def average(x: Tensor) -> Tensor:
     """The mean over ranks, the same to the last bit on each, so that all take the same decisions from it."""
+    if 1 < world_size() <= 4 and x.is_cpu:  # among a few, gloo gathers in half the time that it takes to reduce
+        dist.all_gather(parts := [torch.empty_like(x) for _ in range(world_size())], x)
+        return torch.stack(parts).mean(0)
     if world_size() > 1:
         dist.all_reduce(x := x / world_size())
     return x
