@@ -95,6 +95,7 @@ class Args:
     learning_rate: float = 1e-3  # Adam's learning rate at the start
     anneal_lr: bool = True  # decay the learning rate and --desired-kl linearly to zero
     desired_kl: float | None = 0.1  # adapt the actor's rate instead, so that an update moves the policy by this KL
+    scale_lr: bool = False  # let the actor's layers with many inputs or few outputs learn more slowly
     target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
     gamma: float = 0.95  # the discount
     gae_lambda: float = 0.9  # the decay of GAE's trace
@@ -1201,6 +1202,20 @@ def parameter_groups(agent: Agent) -> list[dict[str, Any]]:
     return [{"params": [p for p in agent.parameters() if (p in critic) == wanted]} for wanted in (False, True)]
 
 
+def lr_scales(agent: Agent, args: Args) -> dict[Tensor, float]:
+    """The fraction of the actor's rate at which each of its weight matrices learns.
+
+    Adam moves all weights about equally far, so a layer's output moves in proportion to its inputs. At one rate for
+    all, a wide or a sharply narrowing layer uses up the update's KL and leaves the others little. 64 and 3 are tuned.
+    """
+    scales = {}
+    for weight in agent.actor.parameters():
+        if args.scale_lr and weight.ndim == 2:
+            outputs, inputs = weight.shape
+            scales[weight] = min(inputs, 64, 3 * outputs) / inputs
+    return scales
+
+
 def schedule_lr(optimizer: Any, last: dict[str, float], global_step: int, args: Args) -> None:
     """Set the next update's learning rates. The KL says nothing about the critic, so only the actor's follows it."""
     left = 1 - global_step / (args.total_timesteps // args.batch_size * args.batch_size) if args.anneal_lr else 1
@@ -1213,8 +1228,18 @@ def schedule_lr(optimizer: Any, last: dict[str, float], global_step: int, args: 
         actor["lr"] = adapt_lr(actor["lr"], last["update/last_kl"], args.desired_kl * left, stopped_at)
 
 
+@torch.no_grad()
+def scaled_step(optimizer: torch.optim.Adam, scales: dict[Tensor, float]) -> None:
+    """Adam's step is proportional to its rate, so keeping part of a weight's step is the same as a lower rate."""
+    before = {weight: weight.clone() for weight in scales}
+    optimizer.step()
+    for weight, scale in scales.items():
+        weight.lerp_(before[weight], 1 - scale)
+
+
 def update(agent: Agent, optimizer: torch.optim.Adam, batch: Batch, args: Args) -> dict[str, float]:
     """Epochs of minibatch steps, until they run out or the policy has moved too far."""
+    scales = lr_scales(agent, args)
     measured: list[dict[str, float]] = []
     for _ in range(args.update_epochs):
         order = torch.randperm(len(batch.actions), device=batch.actions.device)
@@ -1227,7 +1252,7 @@ def update(agent: Agent, optimizer: torch.optim.Adam, batch: Batch, args: Args) 
             loss.backward()
             measured[-1]["grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm).item()
             if math.isfinite(measured[-1]["grad_norm"]):
-                optimizer.step()
+                scaled_step(optimizer, scales)
         else:
             continue
         break
@@ -1427,6 +1452,7 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         if checkpoint["format_version"] <= FORMAT_VERSION and {"args", "spaces", "agent"} <= checkpoint.keys():
+            checkpoint["args"].setdefault("scale_lr", False)  # a file without the flag was trained without it
             return checkpoint
         version = checkpoint["format_version"]
     except Exception:
@@ -1624,21 +1650,18 @@ class Run:
             self.summary = dict(json.loads((self.folder / "summary.json").read_bytes()))
         self.run_id, finished = self.summary.get("run_id", self.run_id), self.summary.get("status") == "finished"
         if not latest.exists():
-            if finished or (self.folder / "best.pt").exists():
-                same = finished and self.summary["args"] == json.loads(strict_json(vars(args)))
-                if not same or args.export:
-                    raise UserError(f"--run-dir {self.folder} holds a run, but no latest.pt to resume. Name another.")
+            if finished and not args.export and self.summary["global_step"] + args.batch_size > args.total_timesteps:
+                flags = self.summary["args"].items()  # it ran with --no-save-model, so these have been through JSON
+                self.compare_flags({name: tuple(x) if isinstance(x, list) else x for name, x in flags})
                 self.already_finished = True
+            elif finished or (self.folder / "best.pt").exists():
+                raise UserError(f"--run-dir {self.folder} holds a run, but no latest.pt to resume. Name another.")
             return
         checkpoint = load_checkpoint(latest)
         if "motion_prior" in checkpoint.keys() - self.parts.keys():
             raise UserError(f"The run in {self.folder} is ppo_amp.py's. Resume it with that, or use a new --run-dir.")
-        fixed = RUN_FLAGS + NETWORK_FLAGS + (("checkpoint",) if args.checkpoint else ())
-        refuse_changes(args, checkpoint["args"], fixed, f"The run in {self.folder}", "Use a new --run-dir.")
+        self.compare_flags(checkpoint["args"])
         self.load(checkpoint, latest)
-        for name, before in checkpoint["args"].items():
-            if name != "run_dir" and (value := getattr(args, name, before)) != before:
-                print(f"Changed: {flag(name, before)} is now {flag(name, value)}")
         self.run_id, self.first_step, self.best_return, self.metrics, self.eval = (
             checkpoint["run"][name] for name in ("run_id", "first_step", "best_return", "train", "eval")
         )
@@ -1646,6 +1669,14 @@ class Run:
         self.already_finished = finished and not self.has_budget
         if not self.already_finished:
             print(f"Resuming at step {self.global_step}, update {self.num_updates}")
+
+    def compare_flags(self, saved: dict[str, Any]) -> None:
+        """Refuse the changes that would make this another run, and print the others."""
+        fixed = RUN_FLAGS + NETWORK_FLAGS + (("checkpoint",) if self.args.checkpoint else ())
+        refuse_changes(self.args, saved, fixed, f"The run in {self.folder}", "Use a new --run-dir.")
+        for name, before in saved.items():
+            if name != "run_dir" and (value := getattr(self.args, name, before)) != before:
+                print(f"Changed: {flag(name, before)} is now {flag(name, value)}")
 
     def begin(self) -> None:
         spaces = (f"{name}: {size}" for name, size in spaces_of(self.agent).items())

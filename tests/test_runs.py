@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import shutil
 import signal
 import time
 import zipfile
@@ -108,6 +109,23 @@ def test_a_checkpoint_of_format_1_opens_whole(script):
     assert result["eval"] == pytest.approx(saved(fixture)["run"]["eval"], rel=1e-4)
     script.train(checkpoint=fixture, activation="tanh", total_timesteps=128)
     assert saved()["optimizer"]["state"][0]["step"] == saved(fixture)["optimizer"]["state"][0]["step"] + 4
+
+
+def test_a_run_from_before_scaled_rates_goes_on_as_it_was_or_says_what_changed(script, capsys):
+    fixture = ROOT / "tests" / "fixtures" / "format_1.pt"
+    assert not script.parse_args(["--checkpoint", str(fixture)]).scale_lr
+    Path("run").mkdir()
+    shutil.copy(fixture, "run/latest.pt")
+    assert script.train(activation="tanh", scale_lr=True, total_timesteps=128)["status"] == "finished"
+    assert "--no-scale-lr is now --scale-lr" in capsys.readouterr().out
+
+
+def test_a_finished_run_without_a_checkpoint_outlives_a_new_default_but_cannot_go_on(script, capsys):
+    script.train(save_model=False, desired_kl=0.02)
+    assert script.train(save_model=False)["status"] == "finished"
+    assert "Changed: --desired-kl 0.02" in capsys.readouterr().out
+    assert "--seed 1" in script.refusal(save_model=False, seed=2)
+    assert "no latest.pt" in script.refusal(save_model=False, total_timesteps=128)
 
 
 class Payload:

@@ -20,6 +20,7 @@ EXCEPTIONS = {
     | {
         "make_envs": "other simulators",
         "moments": "averaged over ranks",
+        "scaled_step": "not needed: FlatAdam has a rate for each weight",
         "update": "the step is one compiled graph",
     },
     "ppo_amp.py": EVERYWHERE | {"NETWORK_FLAGS": "the discriminator is a network too"},
@@ -55,6 +56,8 @@ def fix():
     for name, exceptions in EXCEPTIONS.items():
         source, theirs, previous = (ROOT / name).read_text(), definitions(name), ""
         for key, text in definitions("ppo_continuous.py").items():
+            if key in exceptions.keys() - theirs.keys():
+                continue
             if key not in theirs:
                 source = source.replace(previous, f"{previous}\n\n{text}", 1)
             elif key not in exceptions:
