@@ -343,7 +343,7 @@ class VectorEnvs:
         terminated, truncated = own(terminated, torch.bool), own(truncated, torch.bool)
         done, final = terminated | truncated, self.obs
         success = own(success_of(info), torch.float) if {"success", "is_success"} & set(info) else reward * math.nan
-        if "final_info" in info and isinstance(info["final_info"], dict):
+        if isinstance(info.get("final_info"), dict):
             success = torch.where(done, own(success_of(info["final_info"]), torch.float), success)
 
         given = info.get("final_obs", info.get("final_observation"))
@@ -429,7 +429,7 @@ def make_vector_envs(args: Args, num_envs: int) -> VectorEnvs | None:
     mode, modes = env.metadata.get("autoreset_mode"), gym.vector.AutoresetMode
     if type(env) is gym.vector.SyncVectorEnv:  # its own reset would write over a final observation that is reused
         env.autoreset_mode = mode = modes.DISABLED
-    if mode is None and spec.entry_point is None or mode in (modes.SAME_STEP, modes.SAME_STEP.value):
+    if (mode is None and spec.entry_point is None) or mode in (modes.SAME_STEP, modes.SAME_STEP.value):
         return VectorEnvs(env, layout)  # GPU simulators do not declare their mode, and reset within the step
     if mode is not None and num_envs > 1:
         envs = VectorEnvs(env, layout, lambda mask: env.reset(options={"reset_mask": mask})[0])
@@ -525,9 +525,9 @@ class RewardScaler(nn.Module):
 
 def mlp(sizes: Sequence[int], activation: str, last_gain: float) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes), start=2):
+    for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
         linear = nn.Linear(inputs, outputs)
-        nn.init.orthogonal_(linear.weight, last_gain if i == len(sizes) else math.sqrt(2))
+        nn.init.orthogonal_(linear.weight, last_gain if i == len(sizes) - 2 else math.sqrt(2))
         nn.init.zeros_(linear.bias)
         layers += [linear, {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}[activation]()]
     return nn.Sequential(*layers[:-1])
@@ -619,7 +619,8 @@ def check_finite(rollout: Rollout, layout: Layout, global_step: int) -> None:
         return
     values = torch.cat([rollout.obs, rollout.final_obs, rollout.rewards[..., None]], dim=-1)
     names = [f"observation '{key}'" for key in layout.keys] * 2 + ["reward"]
-    for t, env, column in (~values.isfinite()).nonzero()[:1].tolist():
+    if len(bad := (~values.isfinite()).nonzero()):  # else only the sum overflowed
+        t, env, column = bad[0].tolist()
         raise UserError(
             f"The {names[column]} of env {env} is {values[t, env, column]} at step {t} of the rollout that began at "
             f"global step {global_step}. Mend the env: nothing of this rollout was learned or saved."
@@ -641,10 +642,9 @@ def compute_gae(
     """
     deltas = rewards + gamma * torch.where(terminated.bool(), 0, next_values) - values
     decays = gamma * gae_lambda * ~(terminated.bool() | truncated.bool())
-    backward = [torch.zeros_like(deltas[0])]
-    for delta, decay in zip(deltas.flip(0), decays.flip(0), strict=True):
-        backward.append(torch.addcmul(delta, decay, backward[-1]))  # A_t = delta_t + decay_t * A_{t+1}
-    advantages = torch.stack(backward[:0:-1])
+    advantages, following = torch.empty_like(deltas), torch.zeros_like(deltas[0])
+    for t in reversed(range(len(deltas))):
+        advantages[t] = following = torch.addcmul(deltas[t], decays[t], following)  # delta_t + decay_t * A_{t+1}
     return advantages, advantages + values
 
 
@@ -691,7 +691,7 @@ class Episodes:
         counted = torch.stack([rollout.rewards, torch.ones_like(rollout.rewards), rollout.success > 0, said], dim=-1)
         sums, self.carry = running_sum(counted.double(), rollout.done[..., None], self.carry)
         returns, lengths, successes, said = sums[rollout.done].unbind(1)
-        return torch.stack([returns, lengths, successes.sign() / said.sign()], dim=1)
+        return torch.stack([returns, lengths, torch.where(said > 0, successes.sign(), math.nan)], dim=1)
 
 
 def episode_means(episodes: Tensor, prefix: str = "charts/") -> dict[str, float]:
@@ -758,8 +758,8 @@ def adapt_lr(lr: float, kl: float, desired_kl: float, stopped_at: float | None =
 
 def parameter_groups(agent: Agent) -> list[dict[str, Any]]:
     """The actor's weights and the critic's, which learn at different rates."""
-    critic = set(agent.critic.parameters())
-    return [{"params": [p for p in agent.parameters() if (p in critic) == wanted]} for wanted in (False, True)]
+    actor = [weight for name, weight in agent.named_parameters() if not name.startswith("critic.")]
+    return [{"params": actor}, {"params": list(agent.critic.parameters())}]
 
 
 def lr_scales(agent: Agent, args: Args) -> dict[Tensor, float]:
@@ -902,12 +902,16 @@ def evaluate(agent: Agent, args: Args) -> dict[str, float]:
             else:
                 warnings.warn(f"Evaluation episodes were cut after {time_limit(envs)} steps.", stacklevel=1)
             results.append(totals)
-    return episode_means(torch.cat(results)[: args.eval_episodes], prefix="") | {"episodes": args.eval_episodes}
+    episodes = torch.cat(results)[: args.eval_episodes]
+    if broken := int(episodes[:, 0].isnan().sum()):
+        warnings.warn(f"The mean return leaves out {broken} evaluation episodes with a NaN reward.", stacklevel=1)
+    return episode_means(episodes, prefix="") | {"episodes": args.eval_episodes}
 
 
 @torch.no_grad()
 def film(agent: Agent, args: Args, seconds: float = VIDEO_SECONDS) -> bytes:
     """The start of the first evaluation episode as an mp4, small and without effects: software rendering is slow."""
+    agent = copy.deepcopy(agent).eval()
     with own_envs(args, 1, render_mode="rgb_array") as envs:
         env = envs.env.unwrapped
         if renderer := getattr(env, "mujoco_renderer", None):
@@ -918,7 +922,8 @@ def film(agent: Agent, args: Args, seconds: float = VIDEO_SECONDS) -> bytes:
         envs.reset(derive_seed(args.seed, 2, 0))
         for t in range(max(1, int(seconds * fps))):
             if t % stride == 0:
-                frames.append(torch.as_tensor(np.array(env.render())).squeeze(0).numpy())
+                frame = env.render()  # ManiSkill's is a batch of one, on the GPU if there is one
+                frames.append(np.array(frame.squeeze(0).cpu() if isinstance(frame, Tensor) else frame))
             step = envs.step(agent(envs.layout.select(envs.obs, "actor").to(agent.log_std.device)))
             if step.terminated | step.truncated:
                 break
@@ -1164,9 +1169,8 @@ class Run:
 
     def __enter__(self) -> "Run":
         args = self.args
-        if args.checkpoint:
-            if args.run_dir and Path(args.run_dir).resolve() == Path(args.checkpoint).resolve().parent:
-                raise UserError(f"--run-dir {args.run_dir} holds --checkpoint. Name another, or drop --checkpoint.")
+        if args.checkpoint and args.run_dir and Path(args.run_dir).resolve() == Path(args.checkpoint).resolve().parent:
+            raise UserError(f"--run-dir {args.run_dir} holds --checkpoint. Name another, or drop --checkpoint.")
         if args.checkpoint and starting_point(args) == Path(args.checkpoint):
             self.load(load_checkpoint(args.checkpoint), args.checkpoint)
             self.first_step = self.global_step
@@ -1182,7 +1186,8 @@ class Run:
                 raise UserError(f"--run-dir {self.folder} is in use by another process. Name another.") from None
             self.resume()
             if self.already_finished:
-                print(f"The run in {self.folder} is finished. Raise --total-timesteps to go on.")
+                hint = " Raise --total-timesteps to go on." if (self.folder / "latest.pt").exists() else ""
+                print(f"The run in {self.folder} is finished.{hint}")
             else:
                 self.begin()
             on_error.pop_all()
@@ -1233,6 +1238,8 @@ class Run:
         """Refuse the changes that would make this another run, and print the others."""
         fixed = RUN_FLAGS + NETWORK_FLAGS + (("checkpoint",) if self.args.checkpoint else ())
         refuse_changes(self.args, saved, fixed, f"The run in {self.folder}", "Use a new --run-dir.")
+        if (backend := saved.get("env_backend", "gymnasium")) != getattr(self.args, "env_backend", "gymnasium"):
+            raise UserError(f"The run in {self.folder} needs ppo_fast.py --env-backend {backend}, or a new --run-dir.")
         for name, before in saved.items():
             if name != "run_dir" and (value := getattr(self.args, name, before)) != before:
                 print(f"Changed: {flag(name, before)} is now {flag(name, value)}")
@@ -1268,7 +1275,8 @@ class Run:
         if args.eval_interval and self.num_updates % args.eval_interval == 0 and self.has_budget:
             self.evaluate()
         if args.save_interval and self.num_updates % args.save_interval == 0:
-            self.save(*[f"update_{self.num_updates}.pt"] * args.keep_checkpoints)
+            kept = [f"update_{self.num_updates}.pt"] if args.keep_checkpoints else []
+            self.save(*kept)
 
     def log(self, metrics: dict[str, float]) -> None:
         self.metrics |= metrics
@@ -1328,8 +1336,11 @@ class Run:
                     status = self.end(error)
                 finally:
                     self.logger.close(failed=status == "failed")
-                    with contextlib.suppress(*[UserError] * (status == "failed")):  # do not hide the first error
+                    try:
                         self.write_summary(status)
+                    except UserError:
+                        if status != "failed":  # do not hide the first error
+                            raise
                 if status == "interrupted":
                     print(f"Interrupted at step {self.global_step}. To go on, add: --run-dir {self.folder}")
                     sys.exit(128 + (self.interrupts.received or signal.SIGINT))
@@ -1407,7 +1418,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             os.environ.setdefault("MUJOCO_GL", "egl")
         if args.evaluate:
             check_args(args)
-        summary = evaluate_checkpoint(args, set_up_torch(args)) if args.evaluate else train(args)
+            summary = evaluate_checkpoint(args, set_up_torch(args))
+        else:
+            summary = train(args)
     except UserError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -49,7 +49,13 @@ class Reach(gym.Env):
             raise ZeroDivisionError("a bug in the env")
         if fault == "last rank dies" and os.environ["RANK"] == "1":
             os._exit(3)
-        return obs, np.inf if fault == "reward" else reward, False, self.t == 5, {"is_success": reward > -0.1}
+        return (
+            obs,
+            {"reward": np.inf, "NaN": np.nan}.get(fault, reward),
+            False,
+            self.t == 5,
+            {"is_success": reward > -0.1},
+        )
 
 
 class TwoStates(gym.Env):

@@ -24,6 +24,12 @@ def test_evaluation_ends_although_the_env_does_not(script, monkeypatch):
         assert script.evaluate(agent, args)["episodic_length"] == 20
 
 
+def test_evaluation_says_when_it_leaves_out_episodes(script):
+    args, _, agent = script.build(env_kwargs={"fault": "NaN", "at": 7}, num_envs=1)
+    with pytest.warns(UserWarning, match="leaves out 1 evaluation episodes"):
+        assert script.evaluate(agent, args)["episodic_return"] < 0
+
+
 def test_a_new_process_finds_the_trainer_s_return(script):
     script.train()
     output = finish(start([script.path, "--checkpoint", "run/latest.pt", "--evaluate"]))

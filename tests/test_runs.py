@@ -128,6 +128,14 @@ def test_a_finished_run_without_a_checkpoint_outlives_a_new_default_but_cannot_g
     assert "no latest.pt" in script.refusal(save_model=False, total_timesteps=128)
 
 
+def test_a_run_does_not_resume_on_another_simulator(script):
+    script.train()
+    checkpoint = saved()
+    checkpoint["args"]["env_backend"] = "envpool"
+    torch.save(checkpoint, "run/latest.pt")
+    assert "--env-backend envpool" in script.refusal(total_timesteps=128)
+
+
 class Payload:
     def __reduce__(self):
         return os.mkdir, ("ran",)
