@@ -91,7 +91,7 @@ class Args:
     learning_rate: float = 1e-3  # Adam's learning rate at the start
     anneal_lr: bool = True  # decay the learning rate and --desired-kl linearly to zero
     desired_kl: float | None = 0.03  # adapt the actor's rate instead, so that an update moves the policy by this KL
-    scale_layers: bool = True  # start a wide first layer smaller; slow the actor's wide and narrowing layers
+    scale_lr: bool = True  # let the actor's layers with many inputs or few outputs learn more slowly
     target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
     gamma: float = 0.99  # the discount
     gae_lambda: float = 0.95  # the decay of GAE's trace
@@ -466,7 +466,6 @@ def make_envs(args: Args, num_envs: int, **extra: Any) -> Envs:
 
 CLIP = 10.0  # normalized observations and scaled rewards stay within this
 MIN_STD, MAX_STD = 1e-4, 10.0  # the policy's deviation stays within these, whatever the entropy bonus wants
-WIDE = 64  # --scale-layers takes a layer with more inputs than this as wide
 
 
 def moments(x: Tensor) -> tuple[int, Tensor, Tensor]:
@@ -551,9 +550,6 @@ class Agent(nn.Module):
         self.critic_norm = RunningNorm(critic_size, args.norm_obs)
         self.actor = mlp([actor_size, *args.hidden_sizes, action_space.low.size], args.activation, last_gain=0.01)
         self.critic = mlp([critic_size, *args.hidden_sizes, 1], args.activation, last_gain=1.0)
-        if args.scale_layers:  # many inputs would drown what the first layer learns in its random start
-            for weight in (next(self.actor.parameters()), next(self.critic.parameters())):
-                weight.data *= min(1, WIDE / weight.shape[1])
         self.log_std = nn.Parameter(torch.full((action_space.low.size,), math.log(args.init_std)))
 
         exact_low, exact_high = torch.tensor(action_space.low).flatten(), torch.tensor(action_space.high).flatten()
@@ -770,13 +766,13 @@ def lr_scales(agent: Agent, args: Args) -> dict[Tensor, float]:
     """The fraction of the actor's rate at which each of its weight matrices learns.
 
     Adam moves all weights about equally far, so a layer's output moves in proportion to its inputs. At one rate for
-    all, a wide or a sharply narrowing layer uses up the update's KL and leaves the others little. The 3 is tuned.
+    all, a wide or a sharply narrowing layer uses up the update's KL and leaves the others little. 64 and 3 are tuned.
     """
     scales = {}
     for weight in agent.actor.parameters():
-        if args.scale_layers and weight.ndim == 2:
+        if args.scale_lr and weight.ndim == 2:
             outputs, inputs = weight.shape
-            scales[weight] = min(inputs, WIDE, 3 * outputs) / inputs
+            scales[weight] = min(inputs, 64, 3 * outputs) / inputs
     return scales
 
 
@@ -1020,7 +1016,7 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         if checkpoint["format_version"] <= FORMAT_VERSION and {"args", "spaces", "agent"} <= checkpoint.keys():
-            checkpoint["args"].setdefault("scale_layers", False)  # a file without the flag was trained without it
+            checkpoint["args"].setdefault("scale_lr", False)  # a file without the flag was trained without it
             return checkpoint
         version = checkpoint["format_version"]
     except Exception:

@@ -113,11 +113,11 @@ def test_a_checkpoint_of_format_1_opens_whole(script):
 
 def test_a_run_from_before_scaled_rates_goes_on_as_it_was_or_says_what_changed(script, capsys):
     fixture = ROOT / "tests" / "fixtures" / "format_1.pt"
-    assert not script.parse_args(["--checkpoint", str(fixture)]).scale_layers
+    assert not script.parse_args(["--checkpoint", str(fixture)]).scale_lr
     Path("run").mkdir()
     shutil.copy(fixture, "run/latest.pt")
-    assert script.train(activation="tanh", scale_layers=True, total_timesteps=128)["status"] == "finished"
-    assert "--no-scale-layers is now --scale-layers" in capsys.readouterr().out
+    assert script.train(activation="tanh", scale_lr=True, total_timesteps=128)["status"] == "finished"
+    assert "--no-scale-lr is now --scale-lr" in capsys.readouterr().out
 
 
 def test_a_finished_run_without_a_checkpoint_outlives_a_new_default_but_cannot_go_on(script, capsys):

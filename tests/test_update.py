@@ -104,24 +104,15 @@ def test_the_critic_learns_at_its_own_rate(script):
     assert moved == {"critic"}
 
 
-@pytest.mark.parametrize(("scale_layers", "shares"), [(True, [1, 1 / 2, 3 / 32]), (False, [1, 1, 1])])
-def test_a_wide_or_narrowing_actor_layer_learns_more_slowly(script, scale_layers, shares):
+@pytest.mark.parametrize(("scale_lr", "shares"), [(True, [1, 1 / 2, 3 / 32]), (False, [1, 1, 1])])
+def test_a_wide_or_narrowing_actor_layer_learns_more_slowly(script, scale_lr, shares):
     flags = dict(hidden_sizes=(128, 64), num_minibatches=1, update_epochs=1, learning_rate=0.01, max_grad_norm=1e9)
-    agent, optimizer, batch, args = script.learner(**flags, scale_layers=scale_layers)
+    agent, optimizer, batch, args = script.learner(**flags, scale_lr=scale_lr)
     before = copy.deepcopy(agent.state_dict())
     script.update(agent, optimizer, batch, args)
     steps = {name: (x - before[name]).abs().max().item() / 0.01 for name, x in agent.named_parameters()}
     assert [steps.pop(f"actor.{i}.weight") for i in (0, 2, 4)] == pytest.approx(shares, rel=0.05)
     assert list(steps.values()) == pytest.approx([1] * len(steps), rel=0.05)  # Adam's first step is its rate
-
-
-@pytest.mark.parametrize(("inputs", "shares"), [(8, [1, 1]), (128, [1 / 2, 64 / 129])])
-def test_only_a_wide_first_layer_starts_smaller(script, inputs, shares):
-    flags = dict(env_kwargs=f'{{"size": {inputs}}}', hidden_sizes=(128, 128))  # the critic sees one number more
-    scaled, plain = (script.build(**flags, scale_layers=on)[2].state_dict() for on in (True, False))
-    for name, share in zip(("actor.0.weight", "critic.0.weight"), shares, strict=True):
-        assert_same(scaled.pop(name), share * plain.pop(name), 1e-7)
-    assert_same(scaled, plain)
 
 
 def test_a_new_metric_is_one_line(script, monkeypatch):
