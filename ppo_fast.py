@@ -1619,10 +1619,8 @@ class Logger:
             self.events = RecordWriter(open(self.path, "wb", buffering=0))
         self.write(file_version="brain.Event:2")
         self.write(step=global_step + 1, session_log={"status": "START"})  # hides what a killed run logged past here
-        pause = 0.2 if sys.stderr.isatty() else 30
-        self.bar = tqdm(
-            total=args.total_timesteps, initial=global_step, unit="step", unit_scale=True, mininterval=pause
-        )
+        pause, total = 0.2 if sys.stderr.isatty() else 30, args.total_timesteps
+        self.bar = tqdm(total=total, initial=global_step, unit="step", unit_scale=True, mininterval=pause, miniters=1)
 
     def write(self, **event: Any) -> None:
         with writing(self.path):  # one event for all tags: SummaryWriter's one for each costs ten times as much
