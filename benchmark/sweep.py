@@ -1,7 +1,7 @@
 """Run scripts x envs x seeds x variants. The same command again skips what is finished and resumes the rest.
 
-    python benchmark/sweep.py --env-ids Hopper-v5 Walker2d-v5 --seeds 1 2 3 --out runs/stop \\
-        --variant plain="" --variant stop="--target-kl 0.02" -- --total-timesteps 500000
+    python benchmark/sweep.py --env-ids HalfCheetah-v5 Hopper-v5 --seeds 6 7 8 9 10 --out runs/stop \\
+        --variant plain="" --variant stop="--target-kl 0.02" -- --total-timesteps 300000
 
 Flags after `--` go to every run; a variant's flags come after them and win.
 """
