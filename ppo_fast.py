@@ -1172,7 +1172,7 @@ def lr_scales(agent: Agent, args: Args) -> dict[Tensor, float]:
     Adam moves all weights about equally far, so a layer's output moves in proportion to its inputs. At one rate for
     all, a wide or a sharply narrowing layer uses up the update's KL and leaves the others little. 64 and 3 are tuned.
     """
-    scales = {}
+    scales: dict[Tensor, float] = {}
     for weight in agent.actor.parameters():
         if args.scale_lr and weight.ndim == 2:
             outputs, inputs = weight.shape
