@@ -719,6 +719,7 @@ def episode_means(episodes: Tensor, prefix: str = "charts/") -> dict[str, float]
 # -------------------------------------------- Adversarial Motion Priors ---------------------------------------------
 
 MAX_MOTION_BYTES, MAX_MOTION_FRAMES = 2**30, 1_000_000  # in one file; nine hours at 30 frames a second
+MAX_MOTION_FPS, QUATERNION_SLACK = 10_000, 0.2  # the slack is in length: Gymnasium's own resets are 0.1 off
 FREE, BALL, SLIDE, HINGE = range(4)  # MuJoCo's joint types
 QPOS_WIDTH, QVEL_WIDTH = np.array([7, 4, 1, 1]), np.array([6, 3, 1, 1])
 
@@ -731,8 +732,25 @@ def check_amp_args(args: Args) -> None:
     require(args, "disc_hidden_sizes", lambda x: all(width >= 1 for width in x), "widths of 1 or more")
     require(args, "motion_weights", lambda x: len(x) in (0, len(args.motions)), "one number for each of --motions")
     require(args, "motion_weights", lambda x: all(0 < weight < math.inf for weight in x), "numbers above 0")
-    if not args.motions and not (args.env_id.startswith("amp_kit:") and importlib.util.find_spec("amp_kit")):
-        raise UserError("Name a task and its clips: --env-id ID --motions FILE.npz. Only amp_kit has a built-in walk.")
+    if not args.motions and args.env_id == Args.env_id and not importlib.util.find_spec("amp_kit"):
+        raise UserError("Name a task and its clips: --env-id ID --motions FILE.npz. The default ones need amp_kit.")
+
+
+def robot_root(model: Any) -> int:
+    """The robot's base body, in a scene that may hold other things. The robot is the tree with driven joints, or else
+    with the most. Its base is the body that travels, or the top of the tree if the robot is fixed in place."""
+    driven, trees = model.actuator_trnid[model.actuator_trntype == 0, 0], model.body_rootid[model.jnt_bodyid]
+    top = trees[driven[0]] if len(driven) else np.bincount(trees).argmax()
+    first = model.jnt_bodyid[trees == top][0]
+    undriven = np.setdiff1d(np.flatnonzero(model.jnt_bodyid == first), driven)
+    return int(first if SLIDE in model.jnt_type[undriven] else top)  # a free joint is always at the top
+
+
+def default_motion(env: Any) -> tuple[str, dict[str, Any]]:
+    """A name and a clip for when there are no --motions: what the env's `default_motion()` gives, as a file's keys."""
+    if not hasattr(env.unwrapped, "default_motion"):
+        raise UserError("This env has no clip of its own. Give --motions FILE.npz.")
+    return "(the env's own clip)", env.unwrapped.default_motion()
 
 
 def read_motion(path: str) -> dict[str, np.ndarray]:
@@ -757,8 +775,8 @@ def check_frames(name: str, clip: dict[str, Any], key: str, dt: float) -> tuple[
     if key not in clip or "fps" not in clip:
         raise UserError(f"--motions {name} needs 'fps' and '{key}'. `python -m amp_kit convert` reads other layouts.")
     frames, fps = np.asarray(clip[key]), np.ravel(clip["fps"])
-    if fps.shape != (1,) or fps.dtype.kind not in "fiu" or not 1 <= fps[0] <= 10_000:
-        raise UserError(f"--motions {name}: fps is {clip['fps']}. It must be frames a second, from 1 to 10,000.")
+    if fps.shape != (1,) or fps.dtype.kind not in "fiu" or not 1 <= fps[0] <= MAX_MOTION_FPS:
+        raise UserError(f"--motions {name}: fps is {clip['fps']}. Give frames a second, from 1 to {MAX_MOTION_FPS:,}.")
     if frames.ndim != 2 or frames.dtype.kind not in "fiu":
         raise UserError(f"--motions {name}: '{key}' is {frames.dtype} {frames.shape}, not one row of numbers a frame.")
     if len(bad := np.argwhere(~np.isfinite(frames))):
@@ -805,6 +823,14 @@ def looks_like_xyzw(root: np.ndarray, times: np.ndarray) -> bool:
     return sense(scalar_first=False) > sense(scalar_first=True) + 0.5
 
 
+def check_radians(joint: str, angles: np.ndarray, low: float, high: float) -> float:
+    """The angle that is farthest from the middle of a hinge's range."""
+    worst = angles.flat[np.abs(angles - (low + high) / 2).argmax()]
+    if not low - math.pi <= worst <= high + math.pi:
+        raise UserError(f"{joint} reaches {worst:.1f}, which cannot be radians. Is the clip in degrees?")
+    return worst
+
+
 def fit_qpos(name: str, clip: dict[str, Any], model: Any, dt: float) -> np.ndarray:
     """Check a clip against the model, and give its qpos in the model's order, one row for each step of the env."""
     qpos, times, steps = check_frames(name, clip, "qpos", dt)
@@ -813,9 +839,7 @@ def fit_qpos(name: str, clip: dict[str, Any], model: Any, dt: float) -> np.ndarr
         joint, kind = f"--motions {name}: joint '{model.joint(j).name or j}'", model.jnt_type[j]
         if kind == HINGE and model.jnt_limited[j]:
             low, high = model.jnt_range[j]
-            worst = values.flat[np.abs(values - (low + high) / 2).argmax()]
-            if not low - math.pi <= worst <= high + math.pi:
-                raise UserError(f"{joint} reaches {worst:.1f}, which cannot be radians. Is the clip in degrees?")
+            worst = check_radians(joint, values, low, high)
             if not low - 0.3 <= worst <= high + 0.3:
                 warnings.warn(f"{joint} reaches {worst:.2f}, outside its range {low:.2f} to {high:.2f}.", stacklevel=1)
         elif kind == HINGE:
@@ -824,12 +848,12 @@ def fit_qpos(name: str, clip: dict[str, Any], model: Any, dt: float) -> np.ndarr
             columns.append(make_interp_spline(times, values[:, :3], k=1)(steps))
         if kind in (FREE, BALL):
             lengths = np.linalg.norm(values[:, -4:], axis=1)
-            if len(bad := np.flatnonzero(np.abs(lengths - 1) > 0.2)):  # Gymnasium's own resets are 0.1 off
+            if len(bad := np.flatnonzero(np.abs(lengths - 1) > QUATERNION_SLACK)):
                 frame = bad[0]
                 raise UserError(
                     f"{joint} needs a unit quaternion, but its length is {lengths[frame]:.2f} at frame {frame}."
                 )
-            if kind == FREE and looks_like_xyzw(values, times):
+            if kind == FREE and model.jnt_bodyid[j] == robot_root(model) and looks_like_xyzw(values, times):
                 warnings.warn(f"{joint} has quaternions that look like xyzw. MuJoCo's order is wxyz.", stacklevel=1)
             rotations = Slerp(times, Rotation.from_quat(values[:, -4:], scalar_first=True))(steps)
             columns.append(rotations.as_quat(canonical=True, scalar_first=True))
@@ -848,10 +872,9 @@ class MujocoFeatures:
         import mujoco
 
         self.mujoco, self.model, self.data = mujoco, model, mujoco.MjData(model)  # its own: the env's is left alone
-        driven = model.actuator_trnid[model.actuator_trntype == 0, 0]  # the robot is the tree with driven joints
-        self.root = model.body_rootid[model.jnt_bodyid[driven[0] if len(driven) else 0]]
-        ours = model.body_rootid[model.jnt_bodyid] == self.root
-        at_root = model.jnt_bodyid == self.root
+        self.root = robot_root(model)
+        bodies = np.flatnonzero(model.body_rootid == model.body_rootid[self.root])
+        ours, at_root = np.isin(model.jnt_bodyid, bodies), model.jnt_bodyid == self.root
         travels = at_root & np.isin(model.jnt_type, (FREE, SLIDE))
         angles = ours & ~(at_root & travels.any())  # a root that travels has its pose in the height and up direction
         self.angles = np.repeat(angles, QPOS_WIDTH[model.jnt_type])
@@ -860,7 +883,6 @@ class MujocoFeatures:
         self.rates = ours[model.dof_jntid] & ~linear
         free = model.jnt_type[model.dof_jntid[linear]] == FREE
         self.linear, self.axes = linear, np.eye(3) if free.any() else model.jnt_axis[model.dof_jntid[linear]]
-        bodies = np.flatnonzero(model.body_rootid == self.root)
         self.ends = bodies[~np.isin(bodies, model.body_parentid)]
 
         joints = np.array([model.joint(j).name or f"joint {j}" for j in range(model.njnt)])
@@ -904,11 +926,23 @@ class MotionEnv(gym.Wrapper):
         self.own_reset, sim.reset_model = sim.reset_model, self.reset_model  # beneath the user's wrappers
 
     def reset_model(self) -> Any:
+        """A clip's state replaces the first one that the env sets, so that a history which it then fills is right."""
+        sim = self.sim
+        start = functools.cache(lambda: self.draw_start(sim.np_random))  # drawn once, after the env's own draws
+
+        def set_state(*own: Any, **named: Any) -> None:
+            del sim.set_state  # the env's own method again
+            sim.set_state(*own, **named)
+            if start():
+                sim.set_state(*start())
+
+        sim.set_state = set_state
         obs = self.own_reset()
-        if (start := self.draw_start(self.sim.np_random)) is None:
+        vars(sim).pop("set_state", None)
+        if not start() or np.array_equal(np.r_[sim.data.qpos, sim.data.qvel], np.concatenate(start())):
             return obs
-        self.sim.set_state(*start)
-        return self.sim._get_obs()
+        sim.set_state(*start())  # the env wrote its state in another way, or moved on from it
+        return sim._get_obs()
 
     def with_features(self, obs: Any, qvel: np.ndarray) -> dict[str, Any]:
         assert self.features
@@ -971,9 +1005,7 @@ class Motions:
         if dt is None:
             raise UserError(f"--env-id {args.env_id} has no `dt`. Give its steps a second with --motion-fps.")
         require(args, "motion_fps", lambda x: abs(x * dt - 1) < 1e-3, f"the env's rate, {1 / dt:g}, not a clip's")
-        clips = [(path, read_motion(path)) for path in args.motions] or [
-            ("(the synthetic walk)", importlib.import_module("amp_kit").synthetic_walk(args.env_id))
-        ]
+        clips = [(path, read_motion(path)) for path in args.motions] or [default_motion(env)]
         weights = np.array(args.motion_weights or [1.0] * len(clips))
         pairs, self.starts = [], []
         for name, clip in clips:

@@ -1,30 +1,19 @@
 """Motion tools for AMP: `python -m amp_kit COMMAND --help`."""
 
-import contextlib
 import ctypes.util
 import json
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 import tyro
 
-from amp_kit.errors import KitError
+from amp_kit.errors import KitError, trainer_errors
 
 # The commands import MuJoCo themselves, because it picks its renderer on import and `main` chooses that first.
-
-
-@contextlib.contextmanager
-def trainer_errors() -> Iterator[None]:
-    import ppo_amp
-
-    try:
-        yield
-    except ppo_amp.UserError as error:
-        raise KitError(str(error).removeprefix("--motions ")) from None
 
 
 def convert(
@@ -52,6 +41,7 @@ def convert(
         mirror: exchange left and right
         up: a BVH file's up axis; detected if unset
     """
+    import ppo_amp
     from amp_kit.clip import save_clip
     from amp_kit.convert import convert_motion
     from amp_kit.envs import make_env
@@ -59,9 +49,11 @@ def convert(
 
     if out.suffix != ".npz" or out.resolve() == Path(source).resolve():
         raise KitError(f"the output {out} must end in .npz and differ from the source")
-    model = make_env(env_id, env_kwargs).model
-    result = convert_motion(source, model, read_mapping(mapping) if mapping else None, start, end, mirror, up)
-    save_clip(out, model, result.qpos, result.fps)
+    env = make_env(env_id, env_kwargs)
+    result = convert_motion(source, env.model, read_mapping(mapping) if mapping else None, start, end, mirror, up)
+    with trainer_errors(), warnings.catch_warnings(action="ignore"):  # the report has the warnings, with their times
+        ppo_amp.fit_qpos(source, vars(result), env.model, env.dt)  # write only what the trainer will take
+    save_clip(out, env.model, result.qpos, result.fps)
     print(*result.notes, f"wrote {out}", sep="\n")
 
 

@@ -9,10 +9,16 @@ import mujoco
 import numpy as np
 
 from amp_kit.errors import KitError
+from ppo_amp import robot_root
 
 
 def joint_names(model: mujoco.MjModel) -> list[str]:
     return [model.joint(joint).name for joint in range(model.njnt)]
+
+
+def robot_joints(model: mujoco.MjModel) -> list[int]:
+    """The robot's joints, without those of other things in the scene."""
+    return np.flatnonzero(model.body_rootid[model.jnt_bodyid] == model.body_rootid[robot_root(model)]).tolist()
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import mujoco
 import numpy as np
 
+from amp_kit.clip import robot_joints
 from amp_kit.errors import KitError
 from amp_kit.motion import Motion, take
 
@@ -35,9 +36,10 @@ def mirror_qpos(model: mujoco.MjModel, qpos: np.ndarray) -> np.ndarray:
     """The clip with left and right exchanged. Joints are paired by their places and axes at rest, not by name."""
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
-    anchors = data.xanchor - data.xanchor[:1] * [0, 1, 0]
+    joints = robot_joints(model)
+    anchors = data.xanchor - data.xanchor[joints[0]] * [0, 1, 0]
     mirrored = qpos.copy()
-    for joint, (kind, address) in enumerate(zip(model.jnt_type, model.jnt_qposadr, strict=True)):
+    for joint, kind, address in zip(joints, model.jnt_type[joints], model.jnt_qposadr[joints], strict=True):
         if kind == mujoco.mjtJoint.mjJNT_FREE.value:
             mirrored[:, address : address + 7] *= [1, -1, 1, 1, -1, 1, -1]
             continue
@@ -48,7 +50,7 @@ def mirror_qpos(model: mujoco.MjModel, qpos: np.ndarray) -> np.ndarray:
         distance = np.linalg.norm(anchors - anchors[joint] * MIRROR, axis=1)
         distance[(model.jnt_type != kind) | (np.abs(alignment) < 0.98)] = np.inf
         distance[joint] += 1e-6  # a planar robot's two legs may lie at one place
-        twin = int(distance.argmin())
+        twin = joints[distance[joints].argmin()]
         if distance[twin] > 0.03:
             raise KitError(f"--mirror needs a model that is symmetric in Y, and {model.joint(joint).name} has no twin")
         other = model.jnt_qposadr[twin]

@@ -5,13 +5,15 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d, grey_opening, maximum_filter1d
 
 from amp_kit.skeleton import FEET, SHIN, SIDES, THIGH
+from ppo_amp import robot_root
 
 
 def solid_geoms(model: mujoco.MjModel) -> list[int]:
-    """The geoms that move and collide."""
+    """The robot's geoms that move and collide."""
     collides = (model.geom_contype | model.geom_conaffinity) != 0
     collides[np.r_[model.pair_geom1, model.pair_geom2]] = True
-    return np.flatnonzero(collides & (model.body_weldid[model.geom_bodyid] != 0)).tolist()
+    moves = (model.body_weldid != 0) & (model.body_rootid == model.body_rootid[robot_root(model)])
+    return np.flatnonzero(collides & moves[model.geom_bodyid]).tolist()
 
 
 def find_floor(model: mujoco.MjModel) -> int | None:

@@ -17,6 +17,7 @@ from gymnasium.envs.mujoco import MujocoEnv
 
 from amp_kit.errors import KitError
 from amp_kit.skeleton import FEET, HANDS, body_xml
+from amp_kit.synthetic import walk_on
 
 CONTROL_RATE, SUBSTEPS = 30, 4
 
@@ -142,6 +143,10 @@ class Humanoid2D(MujocoEnv):
         hinges = [self.model.actuator(i).name for i in range(self.model.nu)]
         joints = [f"{hinge} {what}" for what in ("angle", "velocity") for hinge in hinges]
         return [f"root {name}" for name in root] + joints + [f"{end} {a}" for end in HANDS + FEET for a in axes]
+
+    def default_motion(self) -> dict[str, Any]:
+        """The clip that the trainer takes when it is given none."""
+        return walk_on(self.model)
 
     def _initialize_simulation(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         model = build_model(self.planar)

@@ -8,9 +8,9 @@ from scipy.spatial.transform import Rotation
 
 from amp_kit.errors import KitError
 from amp_kit.skeleton import SIDES
+from ppo_amp import MAX_MOTION_BYTES, MAX_MOTION_FPS, MAX_MOTION_FRAMES, QUATERNION_SLACK
 
-MAX_BYTES = 256 * 2**20
-MAX_FRAMES = 250_000
+MAX_BYTES, MAX_FRAMES = MAX_MOTION_BYTES, MAX_MOTION_FRAMES
 MAX_VALUE = 1e9  # beyond any length or angle in any unit, and far from overflow
 
 LIMBS = tuple(f"{side}_{limb}" for side in SIDES for limb in ("thigh", "shin", "upper_arm", "lower_arm"))
@@ -89,8 +89,8 @@ def strings(record: dict, key: str) -> list[str]:
 def frame_rate(value: Any) -> float:
     """A plausible rate, made whole where it comes from a rounded frame time such as 0.008333."""
     value = value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value <= 2000:
-        raise KitError(f"the frame rate is {value!r:.40}: it must be a number from 1 to 2000 per second")
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value <= MAX_MOTION_FPS:
+        raise KitError(f"the frame rate is {value!r:.40}: it must be a number from 1 to {MAX_MOTION_FPS:,} per second")
     return float(round(value) if abs(value - round(value)) < 5e-4 * value else value)
 
 
@@ -101,7 +101,7 @@ def check_length(frames: int) -> None:
         raise KitError(f"{frames:,} frames are more than the limit of {MAX_FRAMES:,}: split the recording")
 
 
-def rotations(quaternions: np.ndarray, what: str, scalar_first: bool, slack: float = 0.1) -> Rotation:
+def rotations(quaternions: np.ndarray, what: str, scalar_first: bool, slack: float = QUATERNION_SLACK) -> Rotation:
     """(T, 4) quaternions, whose lengths must be within `slack` of 1."""
     length = np.linalg.norm(quaternions, axis=1)
     frame = int(np.abs(length - 1).argmax())

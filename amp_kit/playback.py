@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 import ppo_amp
-from amp_kit.errors import KitError
+from amp_kit.envs import make_env
+from amp_kit.errors import KitError, trainer_errors
 from amp_kit.scoring import pose_error
-from amp_kit.synthetic import synthetic_walk
 
 SETTLE_SECONDS = 1.0  # an episode starts at rest: this much of it is not yet a gait
 MAX_SECONDS, MAX_EPISODES = 3600, 10_000
@@ -63,7 +63,7 @@ def distance_travelled(model: mujoco.MjModel, qpos: np.ndarray) -> float:
     for pose in qpos[[0, -1]]:
         data.qpos[:] = pose
         mujoco.mj_kinematics(model, data)
-        places.append(data.xpos[model.jnt_bodyid[0], :2].copy())
+        places.append(data.xpos[ppo_amp.robot_root(model), :2].copy())
     return float(np.linalg.norm(places[1] - places[0]))
 
 
@@ -71,9 +71,9 @@ def score_playback(playback: Playback, motions: tuple[str, ...]) -> dict[str, fl
     """Against `motions`, or else against the clips that the policy was trained on."""
     args, model, fps, episodes = playback
     clips = [ppo_amp.load_motion(path, model, 1 / fps) for path in motions or args.motions]
-    if not clips and not args.env_id.startswith("amp_kit:"):
-        raise KitError("this checkpoint names no clips: give --motions FILE.npz")
-    clips = clips or [ppo_amp.fit_qpos("(the synthetic walk)", synthetic_walk(args.env_id), model, 1 / fps)]
+    if not clips:
+        with contextlib.closing(make_env(args.env_id, args.env_kwargs)) as env, trainer_errors():
+            clips = [ppo_amp.fit_qpos(*ppo_amp.default_motion(env), model, 1 / fps)]
     steps = [len(episode.qpos) - 1 for episode in episodes]
     return {
         "pose_error": float(np.average([pose_error(model, e.qpos, clips, fps) for e in episodes], weights=steps)),

@@ -10,6 +10,7 @@ import numpy as np
 from amp_kit.clip import atomic
 from amp_kit.errors import KitError
 from amp_kit.floor import clearances, find_floor, solid_geoms
+from ppo_amp import robot_root
 
 LIMIT_TOLERANCE = 0.01  # radians, or metres for a slide
 FLOOR_TOLERANCE = 0.01  # metres
@@ -63,7 +64,7 @@ def render_frames(model: mujoco.MjModel, qpos: np.ndarray, width: int = 320, hei
         for pose in qpos:
             data.qpos[:] = pose
             mujoco.mj_fwdPosition(model, data)
-            camera.lookat[:] = data.subtree_com[model.jnt_bodyid[0]]
+            camera.lookat[:] = data.subtree_com[robot_root(model)]
             renderer.update_scene(data, "track" if tracked else camera)
             renderer.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
             yield renderer.render()

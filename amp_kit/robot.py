@@ -6,20 +6,19 @@ import mujoco
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from amp_kit.clip import joint_names
-from amp_kit.errors import KitError
+from amp_kit.clip import joint_names, robot_joints
+from amp_kit.errors import KitError, trainer_errors
 from amp_kit.geometry import inverse, start_at_origin, straighten
 from amp_kit.hinges import closed_form, fit_hinges
 from amp_kit.motion import JointMotion
 from amp_kit.retarget import quaternion_track
-
-FREE, BALL, SLIDE, HINGE = range(4)  # mujoco.mjtJoint
+from ppo_amp import BALL, FREE, HINGE, SLIDE, check_radians, robot_root
 
 
 def root_joints(model: mujoco.MjModel) -> list[int]:
-    """The joints of the first moving body if they let it travel: a free joint, or a planar robot's undriven slides."""
+    """The joints of the robot's root if they let it travel: a free joint, or a planar robot's undriven slides."""
     driven = model.actuator_trnid[model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT.value, 0]
-    joints = [j for j in range(model.njnt) if model.jnt_bodyid[j] == model.jnt_bodyid[0] and j not in driven]
+    joints = np.setdiff1d(np.flatnonzero(model.jnt_bodyid == robot_root(model)), driven).tolist()
     return joints if any(model.jnt_type[j] in (FREE, SLIDE) for j in joints) else []
 
 
@@ -76,14 +75,15 @@ def place_root(motion: JointMotion, model: mujoco.MjModel, joints: list[int], qp
     """Fills in the root's joints, with the path starting at the origin along +X."""
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
-    body = model.jnt_bodyid[0]
+    body = robot_root(model)
     rest = data.xmat[body].reshape(3, 3)
     turn = motion.turn @ inverse(rest)
     slides, hinges = ([j for j in joints if model.jnt_type[j] == kind] for kind in (SLIDE, HINGE))
     planar = len(slides) > 0 and np.abs(data.xaxis[slides, 1]).max() < 0.5
     root, back = (straighten if planar else start_at_origin)(motion.root, turn, motion.fps)
     if model.jnt_type[joints[0]] == FREE:
-        qpos[:, :7] = np.c_[root, quaternion_track(back @ motion.turn)]
+        first = model.jnt_qposadr[joints[0]]
+        qpos[:, first : first + 7] = np.c_[root, quaternion_track(back @ motion.turn)]
         return
     qpos[:, model.jnt_qposadr[slides]] += (root - data.xpos[body] * [0, 0, 1]) @ data.xaxis[slides].T
     axes = "".join("xyz"[i] for i in np.abs(data.xaxis[hinges]).argmax(1))
@@ -96,7 +96,9 @@ def place_root(motion: JointMotion, model: mujoco.MjModel, joints: list[int], qp
 
 def map_joints(motion: JointMotion, model: mujoco.MjModel, mapping: dict[str, Any], notes: list[str]) -> np.ndarray:
     names, root = joint_names(model), root_joints(model)
-    joints = [j for j in range(model.njnt) if j not in root]
+    # Other things in the scene stay at rest, unless the file or the mapping names their joints.
+    named = [j for j, name in enumerate(names) if name in mapping or name in (motion.names or [])]
+    joints = sorted({*robot_joints(model), *named} - {*root})
     keys = [names[j] or f"#{j}" for j in joints]
     columns = {j: c for j, c in zip(joints, match_columns(motion, keys, mapping, notes), strict=True) if c is not None}
     qpos = np.tile(model.qpos0, (len(motion.pose), 1))
@@ -104,10 +106,9 @@ def map_joints(motion: JointMotion, model: mujoco.MjModel, mapping: dict[str, An
         if model.jnt_type[joint] in (FREE, BALL):
             raise KitError(f"{names[joint]} is a ball or free joint, which one column cannot drive: map it to null")
         values = qpos[:, model.jnt_qposadr[joint]] = motion.pose[:, column]
-        if model.jnt_type[joint] == HINGE and model.jnt_limited[joint]:
-            peak = np.abs(values).max()
-            if peak > max(2 * np.pi, 2 * np.abs(model.jnt_range[joint]).max()):
-                raise KitError(f"{names[joint]} reaches {peak:.4g}, which cannot be radians: is the file in degrees?")
+        if model.jnt_type[joint] == HINGE and model.jnt_limited[joint] and not motion.exponential:
+            with trainer_errors():
+                check_radians(keys[joints.index(joint)], values, *model.jnt_range[joint])
     if motion.exponential:
         unfold_exponential_maps(motion, model, columns, qpos)
         notes.append("joints: the _x, _y, _z exponential maps were turned into hinge angles")
@@ -115,7 +116,7 @@ def map_joints(motion: JointMotion, model: mujoco.MjModel, mapping: dict[str, An
         place_root(motion, model, root, qpos)
         data = mujoco.MjData(model)
         mujoco.mj_kinematics(model, data)
-        if (motion.turn[:, 2] @ data.xmat[model.jnt_bodyid[0], 6:]).mean() < 0:
+        if (motion.turn[:, 2] @ data.xmat[robot_root(model), 6:]).mean() < 0:
             notes.append("warning: the root is mostly upside down: are the file's quaternions in the format's order?")
     else:
         notes.append("root: the model is fixed to the world, so the file's root is not used")

@@ -10,11 +10,12 @@ from scipy.spatial.distance import cdist
 
 from amp_kit.errors import KitError
 from amp_kit.geometry import about, facing
+from ppo_amp import robot_root
 
 
 def body_positions(model: mujoco.MjModel, qpos: np.ndarray) -> np.ndarray:
-    """(T, body, 3): the root (the first body with a joint) and all below it, relative to it and its heading."""
-    data, root = mujoco.MjData(model), model.jnt_bodyid[0]
+    """(T, body, 3): the robot's root and all below it, relative to it and its heading."""
+    data, root = mujoco.MjData(model), robot_root(model)
     bodies = np.flatnonzero((model.body_rootid == model.body_rootid[root]) & (np.arange(model.nbody) >= root))
     mujoco.mj_kinematics(model, data)
     rest = data.xmat[root].reshape(3, 3).copy()

@@ -22,18 +22,22 @@ GAIT = {
 
 def synthetic_walk(env_id: str) -> dict[str, Any]:
     """A few cycles of a 1 m/s walk for `Humanoid2D-v0` or `Humanoid3D-v0`: `fps`, `qpos` and `joint_names`."""
-    import mujoco  # here, so that importing the package stays cheap
-    from scipy.interpolate import CubicSpline
-    from scipy.ndimage import gaussian_filter1d
-
-    from amp_kit.humanoid import build_model
+    from amp_kit.humanoid import build_model  # here, so that importing the package stays cheap
 
     name = env_id.rpartition(":")[2]
     if name not in ("Humanoid2D-v0", "Humanoid3D-v0"):
         raise KitError(f"the synthetic walk is for amp_kit's Humanoid2D-v0 and Humanoid3D-v0, not for {env_id}")
-    planar = name == "Humanoid2D-v0"
-    model = build_model(planar)
+    return walk_on(build_model(planar=name == "Humanoid2D-v0"))
+
+
+def walk_on(model: Any) -> dict[str, Any]:
+    """The walk for either humanoid's model."""
+    import mujoco
+    from scipy.interpolate import CubicSpline
+    from scipy.ndimage import gaussian_filter1d
+
     names = [model.joint(i).name for i in range(model.njnt)]
+    planar = "root_pitch" in names
 
     percent = np.arange(FRAMES_PER_CYCLE) * 100 / FRAMES_PER_CYCLE
     cycle = np.tile(model.qpos0, (FRAMES_PER_CYCLE, 1))

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
 from harness import assert_same, curves, saved
 from hypothesis import given
 from hypothesis import strategies as st
@@ -160,6 +161,40 @@ def test_reference_starts_come_from_the_clip_and_survive_their_first_step(amp, e
         assert not envs.step(agent(envs.layout.select(envs.obs, "actor")).detach()).terminated.any()
     distances, frames = (torch.cat(starts)[:, None] - motions.pairs.flatten(0, 1)).abs().amax(-1).min(1)
     assert distances.max() < 1e-5 and len(frames.unique()) > 20
+
+
+class Remembers(HopperEnv):
+    """Observes its last three poses. It sets its start through set_state, or writes it."""
+
+    def __init__(self, writes=False):
+        super().__init__()
+        self.writes, self.observation_space = writes, gym.spaces.Box(-np.inf, np.inf, (18,))
+
+    def reset_model(self):
+        if self.writes:
+            self.data.qpos[:] = self.init_qpos
+        else:
+            self.set_state(qpos=self.init_qpos, qvel=self.init_qvel)
+        self.history = [self.data.qpos.copy()] * 3
+        return self._get_obs()
+
+    def _get_obs(self):
+        self.history = [*self.history[1:], self.data.qpos.copy()]
+        return np.concatenate(self.history)
+
+    def default_motion(self):
+        return {"fps": 125, "qpos": np.outer(np.linspace(1.3, 1.4, 9), [0, 1, 0, 0, 0, 0])}
+
+
+gym.register("Remembers-v0", Remembers, max_episode_steps=10)
+
+
+@pytest.mark.parametrize(("writes", "fresh"), [(False, 3), (True, 1)])
+def test_an_env_s_own_history_starts_from_its_own_clip(amp, writes, fresh):
+    _, envs, *_ = setting(amp, env_id="Remembers-v0", env_kwargs={"writes": writes}, motion_reset_prob=1.0)
+    for env, obs in zip(envs.envs, envs.layout.select(envs.obs, "actor"), strict=True):
+        assert env.sim.data.qpos[1] > 1.3
+        assert_same(obs.view(3, 6)[-fresh:].numpy(), np.tile(env.sim.data.qpos, (fresh, 1)).astype("f4"))
 
 
 def test_frames_that_end_an_episode_at_once_are_not_started_from(amp):

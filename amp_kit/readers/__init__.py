@@ -35,10 +35,11 @@ def locate(source: str) -> Path:
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            large = path.stat().st_size > MAX_BYTES
+            content = b"" if large else file.read(MAX_BYTES + 1)  # a pipe has no size
     except OSError as error:
         raise KitError(f"cannot read the file: {error.strerror}") from None
-    if len(content) > MAX_BYTES:
+    if large or len(content) > MAX_BYTES:
         raise KitError(f"the file is larger than the limit of {MAX_BYTES >> 20} MB: split the recording")
     return content
 

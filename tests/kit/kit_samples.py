@@ -55,6 +55,14 @@ def limp():
     return qpos
 
 
+def hop():
+    """A clip for ROBOT."""
+    qpos = np.zeros((20, 10))
+    qpos[:, 0], qpos[:, 7:] = np.linspace(0, 1, 20), np.linspace([0, 0.1, 0.2], [0.3, 0.5, 0.7], 20)
+    qpos[:, 2], qpos[:, 3:7] = 0.56, Rotation.from_rotvec([0, 0.2, 0]).as_quat(scalar_first=True)
+    return qpos
+
+
 def kinematics(qpos, model=MODEL):
     """Each body's (T, 3) positions and (T, 3, 3) rotations."""
     data, positions, turns = mujoco.MjData(model), [], []

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit_samples import MODEL, PLANAR, convert, limp, sample
+from kit_samples import MODEL, PLANAR, convert, hop, limp, sample
 from scipy.spatial.transform import Rotation
 
 from amp_kit import synthetic_walk
@@ -166,13 +166,6 @@ def test_hinges_pass_gimbal_lock_without_a_flip():
     naive = Rotation.from_matrix(target).as_euler("YXZ")
     assert np.abs(np.diff(naive, axis=0)).max() > 0.4 > 0.2 > np.abs(np.diff(angles, axis=0)).max()
     assert Rotation.from_matrix(compose("yxz", angles)[0].swapaxes(1, 2) @ target).magnitude().max() < 0.25
-
-
-def hop():
-    qpos = np.tile(ROBOT.qpos0, (20, 1))
-    qpos[:, 0], qpos[:, 7:] = np.linspace(0, 1, 20), np.linspace([0, 0.1, 0.2], [0.3, 0.5, 0.7], 20)
-    qpos[:, 2], qpos[:, 3:7] = 0.56, Rotation.from_rotvec([0, 0.2, 0]).as_quat(scalar_first=True)
-    return qpos
 
 
 def test_robot_formats_go_by_joint_name_onto_any_model(tmp_path):
