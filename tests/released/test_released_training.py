@@ -1,0 +1,36 @@
+"""From one seed and the same flags, today's code learns what the release learned."""
+
+import pytest
+import released_cases as cases
+from harness import curves, saved
+from released_cases import CASES, assert_reaches, bring, name_of
+from released_loops import LOOPS
+
+
+@pytest.fixture
+def name(script):
+    bring("features.npz")
+    return name_of(script)
+
+
+@pytest.mark.parametrize("case", cases.PLAIN)
+def test_a_seeded_run_reaches_the_released_weights(script, name, case):
+    script.module.train(script.Args(**CASES[name][case]))
+    assert_reaches(name, case)
+    assert any(stopped for _, stopped in curves()["update/early_stopped"]) == (case != "unstopped")
+
+
+@pytest.mark.parametrize("case", ["adaptive", "resumed"])
+def test_a_loop_written_against_the_release_learns_evaluates_and_saves(script, name, case):
+    if case == "resumed":
+        bring(f"{name}/run", "run")
+    args = script.Args(**cases.resumed(name) if case == "resumed" else CASES[name][case])
+    summary = LOOPS[name](script.module, args)
+    assert_reaches(name, case)
+    assert summary["status"] == "finished"
+    assert summary["global_step"] == saved()["global_step"] == args.total_timesteps
+    assert curves()["mine/reward"][-1][0] == args.total_timesteps
+    evaluations = curves()["eval/episodic_return"]
+    assert evaluations[0][0] == cases.SAVED_AT * cases.BATCH
+    assert evaluations[-1] == (args.total_timesteps, pytest.approx(summary["eval"]["episodic_return"]))
+    assert saved("run/best.pt")["run"]["eval"]["episodic_return"] == pytest.approx(max(x for _, x in evaluations))
