@@ -11,7 +11,7 @@ import gymnasium as gym
 import mujoco
 import numpy as np
 
-from benchmark.cores import usable_cores
+from ppo_sweep.cores import usable_cores
 
 
 def env_steps(env_id: str, num_envs: int) -> Iterator[int]:

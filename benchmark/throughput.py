@@ -21,11 +21,11 @@ import gymnasium as gym
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmark.ceilings import ceiling, env_steps, physics_steps
-from benchmark.cores import usable_cores
 from benchmark.peers import MODULES, Settings, is_installed
 from benchmark.provenance import check_writable, cpu_info, publish
-from benchmark.tables import table
 from benchmark.watch import ROOT, Trace, TrainerFailed, exit_with, steady_rate, watch
+from ppo_sweep.cores import usable_cores
+from ppo_sweep.tables import table
 
 TRAINERS = {
     "mujoco": ["ppo_continuous", "ppo_fast", "sb3", "sbx", "rsl_rl", "env_alone", "physics_alone"],

@@ -17,12 +17,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmark.cores import usable_cores
-from benchmark.manifest import read_summary
 from benchmark.peers import MODULES, Settings, is_installed
 from benchmark.provenance import check_writable, publish
-from benchmark.tables import table
 from benchmark.watch import ROOT, Trace, TrainerFailed, exit_with, steady_rate, watch
+from ppo_sweep.cores import usable_cores
+from ppo_sweep.manifest import read_summary
+from ppo_sweep.tables import table
 
 ENV_ID = "HalfCheetah-v5"
 EPISODES = 16

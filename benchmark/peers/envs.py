@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from benchmark.cores import usable_cores
 from benchmark.peers import Settings
+from ppo_sweep.cores import usable_cores
 
 
 class Pool:

@@ -7,11 +7,11 @@ psutil = pytest.importorskip("psutil")
 
 from benchmark import throughput, time_to_policy  # noqa: E402
 from benchmark.ceilings import env_steps, physics_steps  # noqa: E402
-from benchmark.cores import usable_cores  # noqa: E402
-from benchmark.events import read_events  # noqa: E402
 from benchmark.peers import Settings  # noqa: E402
 from benchmark.peers.progress import Progress  # noqa: E402
 from benchmark.watch import TrainerFailed, steady_rate, watch  # noqa: E402
+from ppo_sweep.cores import usable_cores  # noqa: E402
+from ppo_sweep.events import read_events  # noqa: E402
 
 
 def test_warm_up_is_left_out_of_the_rate():

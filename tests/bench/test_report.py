@@ -8,12 +8,12 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import SummaryWriter
 
-from benchmark import report
-from benchmark.curves import mean_curve
-from benchmark.events import Series, read_events
-from benchmark.intervals import difference_interval
-from benchmark.manifest import Job, write_manifest
-from benchmark.runs import find_runs
+from ppo_sweep import report
+from ppo_sweep.curves import mean_curve
+from ppo_sweep.events import Series, read_events
+from ppo_sweep.intervals import difference_interval
+from ppo_sweep.manifest import Job, write_manifest
+from ppo_sweep.runs import find_runs
 
 RETURN = "charts/episodic_return"
 

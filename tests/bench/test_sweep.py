@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from benchmark import slurm, sweep
-from benchmark.cores import share_cores, usable_cores
-from benchmark.manifest import read_manifest, read_summary
+from ppo_sweep import slurm, sweep
+from ppo_sweep.cores import share_cores, usable_cores
+from ppo_sweep.manifest import read_manifest, read_summary
 
 TRAINER = str(Path(__file__).with_name("fake_trainer.py"))
+SWEEP = [sys.executable, str(Path(__file__).parents[2] / "benchmark" / "sweep.py")]
 AWKWARD = "../a b/$(touch made);'%j\"\n#SBATCH"
 
 
@@ -92,9 +93,7 @@ def test_parallel_runs_are_pinned_to_different_cores_and_choose_their_own_thread
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_lets_runs_save_and_the_same_command_resumes(number):
     command = flags("--seeds", "1", "2", "--workers", "1", "--", "--hang-until", "go")
-    process = subprocess.Popen(
-        [sys.executable, sweep.__file__, *command], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    )
+    process = subprocess.Popen([*SWEEP, *command], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     try:
         wait_for_first_start()
         process.send_signal(number)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmark.events import EVENT_FILES, Series, read_events
-from benchmark.manifest import LOG, MANIFEST, Job, read_manifest, read_summary
+from ppo_sweep.events import EVENT_FILES, Series, read_events
+from ppo_sweep.manifest import LOG, MANIFEST, Job, read_manifest, read_summary
 
 WINDOW = 0.05  # "final" values and the curves average over this share of a run's steps
 CLEANRL_FOLDER = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\d+")

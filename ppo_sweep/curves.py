@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from benchmark.events import Series
-from benchmark.intervals import mean_interval
-from benchmark.runs import Run
+from ppo_sweep.events import Series
+from ppo_sweep.intervals import mean_interval
+from ppo_sweep.runs import Run
 
 AXIS_LABELS = {"steps": "environment steps", "seconds": "wall-clock time (s)"}
 

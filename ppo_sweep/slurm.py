@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from benchmark.manifest import LOG, Job
+from ppo_sweep.manifest import LOG, Job
 
 HEADER = """\
 #!/bin/bash

@@ -1,0 +1,1 @@
+"""The commands `ppo-sweep`, which trains many runs, and `ppo-report`, which compares them."""
