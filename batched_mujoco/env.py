@@ -1,6 +1,5 @@
 """The vector env that a batched task subclasses. Shapes: N copies; nq positions, nv velocities, nu actuators."""
 
-import ctypes
 from collections.abc import Sequence
 from functools import cached_property
 from types import SimpleNamespace
@@ -10,6 +9,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils import seeding
 from gymnasium.vector.utils import batch_space
+
+from batched_mujoco.native import ContactForces, stop_profiler
 
 if TYPE_CHECKING:
     import mujoco
@@ -46,19 +47,18 @@ class BatchedEnv(gym.vector.VectorEnv):
         self.single_action_space = gym.spaces.Box(*model.actuator_ctrlrange.astype(np.float32).T)
 
         # Only contact forces need an MjData for each copy. One for each thread is a little faster.
-        self._needs_contacts = "cfrc_ext" in outputs
-        self.batch = mujoco.batch.Batch(model, num_envs, num_threads, persistent=self._needs_contacts)
+        self.batch = mujoco.batch.Batch(model, num_envs, num_threads, persistent="cfrc_ext" in outputs)
         fields = ("qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", *outputs)
-        self.data = SimpleNamespace(**{name: self.batch.bind(name) for name in fields if name != "cfrc_ext"})
-        if self._needs_contacts:
-            self.data.cfrc_ext = np.zeros((num_envs, model.nbody, 6))
-            self._scratch = mujoco.MjData(model)
+        self.data = SimpleNamespace(**{name: self.batch.bind(name) for name in fields})
+        self._contacts = ContactForces(self.batch) if "cfrc_ext" in outputs else None
+        if self._contacts:
+            self.data.cfrc_ext = self.data.cfrc_ext.copy()  # our own, so that a reset can clear it
         self.state = self.batch.state[:, 1 : 1 + model.nq + model.nv]  # a row begins with the time
         self.steps = np.zeros(num_envs, np.int64)  # taken in each copy's episode
         self.rngs: list[np.random.Generator] = []  # one for each copy, so that no copy depends on the others
         self._has_outputs = bool(outputs)
         self._rest = self.batch.state[0].copy()
-        self._profiler_clock = _profiler_clock()
+        stop_profiler()
 
     def start(self, copy: int, rng: np.random.Generator) -> None:
         """Begin an episode in one copy, which is at the model's default state: write its row of `data`."""
@@ -74,11 +74,10 @@ class BatchedEnv(gym.vector.VectorEnv):
 
     def simulate(self, ctrl: np.ndarray) -> None:
         """Hold the (N, nu) controls for `frame_skip` physics steps."""
-        self._profiler_clock.value = None  # each time, since every new MjData of the process starts it again
         self.data.ctrl[:] = ctrl
         self.batch.step(nstep=self.frame_skip)
-        if self._needs_contacts:
-            self._measure_contacts()
+        if self._contacts:
+            self.data.cfrc_ext[:] = self._contacts.measure()
 
     def set_parameters(self, copies: Sequence[int] | None = None, **fields: Any) -> None:
         """Give `copies` (ascending; None for all) their own values of MjModel's fields, which last across resets."""
@@ -143,37 +142,14 @@ class BatchedEnv(gym.vector.VectorEnv):
             self.batch.state[copy] = self._rest  # what Batch.reset does, for a small part of its cost
             self.batch.warning[copy] = 0  # MuJoCo prints a warning only while its count is zero
             self.steps[copy] = 0
-            if self._needs_contacts:
+            if self._contacts:
                 self.data.cfrc_ext[copy] = 0
             self.start(copy, self.rngs[copy])
         if self._has_outputs:
             self.batch.forward(copies.astype(np.int32))
-
-    def _measure_contacts(self) -> None:
-        """Fill `data.cfrc_ext`, which a step leaves out. A force sensor would not do: it sees RK4's first stage."""
-        import mujoco
-
-        scratch, forces = self._scratch, self._scratch.cfrc_ext
-        for copy in range(self.num_envs):
-            self.batch.get_data(copy, scratch)
-            mujoco.mj_rnePostConstraint(self.model, scratch)
-            self.data.cfrc_ext[copy] = forces
 
 
 def _unbounded_space(obs: Any) -> gym.Space:
     if isinstance(obs, dict):
         return gym.spaces.Dict({name: _unbounded_space(group) for name, group in obs.items()})
     return gym.spaces.Box(-np.inf, np.inf, obs.shape[1:], obs.dtype)
-
-
-def _profiler_clock() -> ctypes.c_void_p:
-    """MuJoCo's `mjcb_time`. While it is set, each stage of a step reads the clock, only to fill `MjData.timer`.
-
-    The bindings set it, and `set_mjcb_time(None)` puts their clock back, so it has to be cleared in the C library.
-    """
-    import mujoco._functions
-
-    try:
-        return ctypes.c_void_p.in_dll(ctypes.CDLL(mujoco._functions.__file__), "mjcb_time")
-    except ValueError:  # Windows does not look a name up in a library's dependencies: the profiler stays on
-        return ctypes.c_void_p()

@@ -23,6 +23,14 @@ def _squares(x: ndarray) -> ndarray:
     return np.add.reduce(x * x, axis=1)
 
 
+def _clip(x: ndarray, low: float, high: float) -> ndarray:
+    return np.minimum(np.maximum(x, low), high)  # np.clip costs twice as much on small arrays
+
+
+def _all(x: ndarray) -> ndarray:
+    return np.logical_and.reduce(x, axis=1)  # likewise np.all
+
+
 def _flat(x: ndarray) -> ndarray:
     return x.reshape(len(x), -1)
 
@@ -51,7 +59,8 @@ class Task(BatchedEnv):
     def options(cls) -> list[str]:
         return [field.name for field in fields(cls) if field.kw_only]
 
-    def nobody(self) -> ndarray:
+    def never(self) -> ndarray:
+        """`terminated`, for a task that only the time limit ends."""
         return np.zeros(self.num_envs, bool)
 
 
@@ -109,7 +118,7 @@ class _Runner(_Body):
         return self.ctrl_cost_weight * _squares(actions)
 
     def advance(self, actions: ndarray) -> tuple[ndarray, ndarray]:
-        return self.run(actions) - self.cost(actions), self.nobody()
+        return self.run(actions) - self.cost(actions), self.never()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -126,7 +135,7 @@ class _UprightRunner(_Runner):
         for_speed = self.run(actions)
         healthy = self.healthy()
         rewards = for_speed + self.healthy_reward * healthy - self.cost(actions)
-        return rewards, ~healthy if self.terminate_when_unhealthy else self.nobody()
+        return rewards, ~healthy if self.terminate_when_unhealthy else self.never()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -164,11 +173,11 @@ class Walker2d(_UprightRunner):
 
     def healthy(self) -> ndarray:
         limited = self.state[:, 1 : 1 + len(self.low)]
-        return np.logical_and.reduce((self.low < limited) & (limited < self.high), axis=1)
+        return _all((self.low < limited) & (limited < self.high))
 
     def observe(self) -> ndarray:
         positions = self.seen_state()[:, : -self.model.nv]
-        return np.concatenate([positions, self.data.qvel.clip(-10.0, 10.0)], axis=1)
+        return np.concatenate([positions, _clip(self.data.qvel, -10.0, 10.0)], axis=1)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -200,14 +209,14 @@ class Ant(_UprightRunner):
         return self.data.xpos[:, 1, 0]  # the torso's
 
     def contact_forces(self) -> ndarray:
-        return _flat(self.data.cfrc_ext).clip(*self.contact_force_range)
+        return _clip(_flat(self.data.cfrc_ext), *self.contact_force_range)
 
     def cost(self, actions: ndarray) -> ndarray:
         return super().cost(actions) + self.contact_cost_weight * _squares(self.contact_forces())
 
     def healthy(self) -> ndarray:
         (low, high), z = self.healthy_z_range, self.state[:, 2]
-        return np.isfinite(self.state).all(axis=1) & (low <= z) & (z <= high)
+        return _all(np.isfinite(self.state)) & (low <= z) & (z <= high)
 
     def observe(self) -> ndarray:
         if not self.include_cfrc_ext_in_observation:
@@ -219,7 +228,7 @@ class Ant(_UprightRunner):
 class _Human(_Body):
     """What the two humanoids see, and the squares for which they are charged."""
 
-    outputs = ("xipos", "cinert", "cvel", "qfrc_actuator", "cfrc_ext")
+    outputs = ("subtree_com", "cinert", "cvel", "qfrc_actuator", "cfrc_ext")
 
     reset_noise_scale: float = 1e-2
     include_cinert_in_observation: bool = True
@@ -244,7 +253,7 @@ class _Human(_Body):
         return self.ctrl_cost_weight * _squares(self.data.ctrl)  # not the actions: an unstable step zeroes ctrl
 
     def impact(self, weight: float, limits: Range) -> ndarray:
-        return (weight * _squares(_flat(self.data.cfrc_ext))).clip(*limits)
+        return _clip(weight * _squares(_flat(self.data.cfrc_ext)), *limits)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -259,8 +268,7 @@ class Humanoid(_Human, _UprightRunner):
     healthy_z_range: Range = (1.0, 2.0)
 
     def x(self) -> ndarray:
-        masses = self.batch.expand("body_mass")  # each copy's own
-        return np.einsum("nb,nbj->nj", masses, self.data.xipos)[:, 0] / masses.sum(axis=1)
+        return self.data.subtree_com[:, 1, 0]  # the whole body's centre of mass
 
     def cost(self, actions: ndarray) -> ndarray:
         return self.effort() + self.impact(self.contact_cost_weight, self.contact_cost_range)
@@ -281,7 +289,7 @@ class HumanoidStandup(_Human):
         self.simulate(actions)
         for_height = self.state[:, 2] / self.model.opt.timestep
         rewards = for_height - self.effort() - self.impact(self.impact_cost_weight, self.impact_cost_range) + 1
-        return rewards, self.nobody()
+        return rewards, self.never()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -293,7 +301,7 @@ class InvertedPendulum(_NoisyStart):
 
     def advance(self, actions: ndarray) -> tuple[ndarray, ndarray]:
         self.simulate(actions)
-        upright = np.isfinite(self.state).all(axis=1) & (abs(self.state[:, 1]) <= 0.2)
+        upright = _all(np.isfinite(self.state)) & (abs(self.state[:, 1]) <= 0.2)
         return upright.astype(float), ~upright
 
     def observe(self) -> ndarray:
@@ -316,7 +324,7 @@ class InvertedDoublePendulum(_NoisyStart):
 
     def observe(self) -> ndarray:
         cart, angles = self.data.qpos[:, :1], self.data.qpos[:, 1:]
-        velocities, rail = self.data.qvel.clip(-10.0, 10.0), self.data.qfrc_constraint[:, :1].clip(-10.0, 10.0)
+        velocities, rail = _clip(self.data.qvel, -10.0, 10.0), _clip(self.data.qfrc_constraint[:, :1], -10.0, 10.0)
         return np.concatenate([cart, np.sin(angles), np.cos(angles), velocities, rail], axis=1)
 
 
@@ -343,7 +351,7 @@ class Reacher(Task):
     def advance(self, actions: ndarray) -> tuple[ndarray, ndarray]:
         self.simulate(actions)
         miss = np.sqrt(_squares(self.tip - self.target))
-        return -self.reward_dist_weight * miss - self.reward_control_weight * _squares(actions), self.nobody()
+        return -self.reward_dist_weight * miss - self.reward_control_weight * _squares(actions), self.never()
 
     def observe(self) -> ndarray:
         angles, target, miss = self.data.qpos[:, :2], self.data.qpos[:, 2:], self.tip - self.target
@@ -374,7 +382,7 @@ class Pusher(Task):
         self.simulate(actions)
         reach = self.reward_near_weight * np.sqrt(_squares(self.puck - self.hand))
         miss = self.reward_dist_weight * np.sqrt(_squares(self.puck - self.goal))
-        return -miss - self.reward_control_weight * _squares(actions) - reach, self.nobody()
+        return -miss - self.reward_control_weight * _squares(actions) - reach, self.never()
 
     def observe(self) -> ndarray:
         return np.concatenate([self.data.qpos[:, :7], self.data.qvel[:, :7], self.hand, self.puck, self.goal], axis=1)

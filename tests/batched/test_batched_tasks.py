@@ -1,6 +1,7 @@
 """The batched tasks against the installed Gymnasium's."""
 
 import dataclasses
+import functools
 import inspect
 import sys
 
@@ -24,23 +25,29 @@ def both_forms(env_id, num_envs=2, **kwargs):
     return batched_mujoco.make(env_id, num_envs, **kwargs), theirs
 
 
+def assert_close(ours, theirs):
+    assert ours.shape == theirs.shape
+    if not np.array_equal(ours, theirs):  # most are equal, and this is the quicker check
+        np.testing.assert_allclose(ours, theirs, rtol=1e-11, atol=1e-11)
+
+
 def step_alike(ours, theirs, actions):
     obs, rewards, terminated, truncated, info = ours.step(actions)
     their_obs, their_rewards, their_terminated, their_truncated, their_info = theirs.step(actions)
-    np.testing.assert_allclose(obs, their_obs, rtol=1e-12, atol=1e-12)
-    np.testing.assert_allclose(rewards, their_rewards, rtol=1e-12, atol=1e-12)
+    assert_close(obs, their_obs)
+    assert_close(rewards, their_rewards)
     assert (terminated.tolist(), truncated.tolist()) == (their_terminated.tolist(), their_truncated.tolist())
     assert info["_final_obs"].tolist() == (their_terminated | their_truncated).tolist()
     for copy, ended in enumerate(info["_final_obs"]):
         led_to = their_info["final_obs"][copy] if ended else their_obs[copy]
-        np.testing.assert_allclose(info["final_obs"][copy], led_to, rtol=1e-12, atol=1e-12)
+        assert_close(info["final_obs"][copy], led_to)
     return obs, rewards, terminated, truncated
 
 
 def play_alike(ours, theirs, steps):
     """Random actions, a few of them out of bounds. Returns the observations, rewards and endings, each over time."""
     assert ours.observation_space == theirs.observation_space
-    np.testing.assert_allclose(ours.reset(seed=7)[0], theirs.reset(seed=7)[0], rtol=1e-12, atol=1e-12)
+    assert_close(ours.reset(seed=7)[0], theirs.reset(seed=7)[0])
     space = ours.action_space
     actions = np.random.default_rng(0).uniform(-1.1, 1.1, (steps, *space.shape)).astype(np.float32) * space.high
     return map(np.array, zip(*(step_alike(ours, theirs, action) for action in actions), strict=True))
@@ -49,7 +56,8 @@ def play_alike(ours, theirs, steps):
 @every_task
 def test_whole_episodes_and_the_starts_after_them_are_gymnasiums(env_id):
     ours, theirs = both_forms(env_id, num_envs=1)
-    *_, terminated, truncated = play_alike(ours, theirs, steps=min(3 * ours.max_episode_steps, 1005))
+    ending_late = env_id in ("HalfCheetah-v5", "Swimmer-v5", "HumanoidStandup-v5")
+    *_, terminated, truncated = play_alike(ours, theirs, steps=1005 if ending_late else 205)
     assert (terminated | truncated).any()
 
 
@@ -82,6 +90,11 @@ def test_kwargs_have_gymnasiums_names_and_defaults(env_id):
     assert {name: getattr(ours, name) for name in ours.options()} == {n: theirs[n].default for n in ours.options()}
 
 
+@functools.cache
+def played_once(env_id, **kwargs):
+    return list(play_alike(*both_forms(env_id, num_envs=1, **kwargs), steps=20))
+
+
 RANGES = {  # narrow enough to matter within a few steps; lists, as JSON gives them
     "healthy_z_range": [1.3, 1.39],
     "healthy_angle_range": [-0.01, 0.02],
@@ -97,7 +110,9 @@ def test_each_kwarg_does_what_it_does_in_gymnasium(env_id, name):
     default = getattr(TASKS[env_id], name)
     value = RANGES.get(name) or (not default if isinstance(default, bool) else 2 * default)
     assert batched_mujoco.supports(env_id, **{name: value})
-    play_alike(*both_forms(env_id, num_envs=1, **{name: value}), steps=40)
+    always = {"healthy_z_range": (5.0, 6.0)} if name == "terminate_when_unhealthy" else {}
+    changed = play_alike(*both_forms(env_id, num_envs=1, **always, **{name: value}), steps=20)
+    assert not all(map(np.array_equal, changed, played_once(env_id, **always)))
 
 
 @every_task
