@@ -1,5 +1,6 @@
 """The pose error, the preview and the command line."""
 
+import ctypes.util
 import os
 import subprocess
 import sys
@@ -41,11 +42,10 @@ def test_pose_error_is_the_mean_distance_to_the_nearest_clip():
 
 def test_pose_error_ranks_real_motions():
     walk, run = (convert_motion(sample(f"isaaclab/humanoid_{name}.npz"), MODEL).qpos for name in ("walk", "run"))
-    frozen = np.mean([pose_error(MODEL, np.tile(pose, (30, 1)), [walk], 30) for pose in walk[::5]])
+    frozen = np.mean([pose_error(MODEL, np.tile(pose, (30, 1)), [walk], 30) for pose in walk])
     later, reverse = pose_error(MODEL, walk[-30:], [walk[:-30]], 30), pose_error(MODEL, walk[::-1], [walk], 30)
-    assert [later, reverse, frozen, pose_error(MODEL, run, [walk], 30)] == pytest.approx(
-        [0.013, 0.040, 0.064, 0.090], abs=0.012
-    )
+    errors = [later, reverse, frozen, pose_error(MODEL, run, [walk], 30)]
+    assert errors == pytest.approx([0.013, 0.039, 0.061, 0.089], abs=0.0006)  # as docs/motions.md gives them
 
 
 def test_limit_violations_and_floor_penetration_are_listed():
@@ -129,14 +129,19 @@ def test_a_mistake_gives_a_message_and_writes_nothing(folder, arguments, message
     assert [path.name for path in folder.iterdir()] == ["walk.bvh"]
 
 
+needs_opengl = pytest.mark.skipif(
+    sys.platform == "linux" and not (os.getenv("DISPLAY") or os.getenv("MUJOCO_GL") or ctypes.util.find_library("EGL")),
+    reason="there is neither a display nor libEGL",
+)
+
+
+@needs_opengl
 def test_preview_films_the_clip_and_lists_its_problems(tmp_path):
     qpos = limp()[:8].copy()
     qpos[:, 2] -= 0.05
     save_clip(tmp_path / "clip.npz", MODEL, qpos, 30)
     command = [sys.executable, "-m", "amp_kit", "preview", str(tmp_path / "clip.npz"), "--env-id", "Humanoid3D-v0"]
     result = subprocess.run(command, cwd=Path(amp_kit.__file__).parents[1], capture_output=True, text=True)
-    assert "floor: right_foot" in result.stdout and "Traceback" not in result.stderr, result.stderr
-    if "MUJOCO_GL" in result.stderr:
-        pytest.skip("no OpenGL backend")
+    assert "floor: right_foot" in result.stdout and result.returncode == 0, result.stderr
     frames = np.array(imageio.mimread(tmp_path / "clip.mp4"), float)
     assert frames.shape == (8, 240, 320, 3) and np.abs(frames[0] - frames[-1]).mean() > 1
