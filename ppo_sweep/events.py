@@ -1,12 +1,15 @@
 """Read the TensorBoard files of one run, across its resumes."""
 
+import struct
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-from tensorboard.compat.proto.event_pb2 import SessionLog
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 EVENT_FILES = "events.out.tfevents.*"
 
@@ -17,22 +20,41 @@ class Series(NamedTuple):
     values: np.ndarray
 
 
+def whole_events(path: Path) -> Iterator[Event]:
+    """The events up to where a kill or a crash cut the file.
+
+    A record is a length (8 bytes), its checksum (4), the event, and its checksum (4). TensorBoard's reader spends
+    nearly all its time on the checksums, in Python. We test the last, which is the one that a crash can spoil.
+    """
+    data, start, records = path.read_bytes(), 0, []
+    while 0 < (size := int.from_bytes(data[start : start + 8], "little")) <= len(data) - start - 16:
+        records.append(data[start + 12 : start + 12 + size])
+        start += size + 16
+    if records and struct.pack("<I", masked_crc32c(records[-1])) != data[start - 4 : start]:
+        records.pop()
+    try:
+        yield from map(Event.FromString, records)
+    except DecodeError:
+        return
+
+
 def read_events(run_dir: Path) -> tuple[dict[str, Series], dict[str, str]]:
     """The scalars and the texts by tag. What a resume has logged again replaces the earlier values."""
-    files = [list(LegacyEventFileLoader(str(path)).Load()) for path in run_dir.glob(EVENT_FILES)]
-    rows: list[tuple[str, int, float, float]] = []
+    files = [list(whole_events(path)) for path in run_dir.glob(EVENT_FILES)]
+    tables: dict[str, np.ndarray] = {}  # by tag, with a row for each field of Series
     texts = {}
     for events in sorted(filter(None, files), key=lambda events: events[0].wall_time):
-        purges = [event.step for event in events if event.session_log.status == SessionLog.START]
-        rows = [row for row in rows if not purges or row[1] < purges[0]]
-        origin = events[0].wall_time - (rows[-1][2] if rows else 0.0)
+        purge = next((event.step for event in events if event.session_log.status == SessionLog.START), np.inf)
+        tables = {tag: table[:, table[0] < purge] for tag, table in tables.items() if table[0].min() < purge}
+        origin = events[0].wall_time - max((table[1, -1] for table in tables.values()), default=0.0)
+        points: dict[str, list[float]] = defaultdict(list)
         for event in events:
+            step, seconds = float(event.step), event.wall_time - origin
             for value in event.summary.value:
-                if value.HasField("simple_value"):
-                    rows.append((value.tag, event.step, event.wall_time - origin, value.simple_value))
+                if (number := value.simple_value) or value.HasField("simple_value"):
+                    points[value.tag] += step, seconds, number
                 elif value.tensor.string_val:
                     texts[value.tag] = value.tensor.string_val[0].decode(errors="replace")
-    by_tag = defaultdict(list)
-    for tag, *point in rows:
-        by_tag[tag].append(point)
-    return {tag: Series(*np.array(points).T) for tag, points in by_tag.items()}, texts
+        for tag, numbers in points.items():
+            tables[tag] = np.hstack([tables.get(tag, np.empty((3, 0))), np.array(numbers).reshape(-1, 3).T])
+    return {tag: Series(*table) for tag, table in tables.items()}, texts

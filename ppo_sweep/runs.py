@@ -2,15 +2,19 @@
 
 import math
 import re
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ppo_sweep.events import EVENT_FILES, Series, read_events
+from ppo_sweep.labels import settings_of, tell_apart
 from ppo_sweep.manifest import LOG, MANIFEST, Job, read_manifest, read_summary
 
+RETURN = "charts/episodic_return"
 WINDOW = 0.05  # "final" values and the curves average over this share of a run's steps
 CLEANRL_FOLDER = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\d+")
 
@@ -24,20 +28,27 @@ class Run:
     status: str
     returns: Series | None  # the training return, smoothed
     metrics: dict[str, float]  # NaN where the run did not log it
+    flags: dict[str, str] = field(default_factory=dict)  # those that can change a result
+    curves: dict[str, Series | None] = field(default_factory=dict)  # every tag; smoothed if asked for, or else None
+
+    def curve(self, tag: str) -> Series | None:
+        return self.returns if tag == RETURN else self.curves.get(tag)
 
 
 def smooth(series: Series | None) -> Series | None:
     """Replace each value by the mean over the WINDOW of steps that ends there."""
     if series is None:
         return None
-    starts = np.searchsorted(series.steps, series.steps - WINDOW * series.steps[-1])
-    return series._replace(values=np.array([series.values[low : i + 1].mean() for i, low in enumerate(starts)]))
+    steps, seconds, values = np.array(series)[:, series.steps.argsort(kind="stable")]
+    starts, ends = np.searchsorted(steps, steps - WINDOW * steps[-1]), np.arange(1, len(steps) + 1)
+    bounds = np.column_stack([starts, ends]).ravel()  # a running total would carry one NaN to the end
+    return Series(steps, seconds, np.add.reduceat(np.append(values, 0), bounds)[::2] / (ends - starts))
 
 
-def load_run(folder: Path, job: Job | None = None, variant: str | None = None) -> Run:
+def load_run(folder: Path, job: Job | None = None, variant: str | None = None, tags: Sequence[str] = ()) -> Run:
     summary = read_summary(folder)
     scalars, texts = read_events(folder)
-    returns, kl = smooth(scalars.get("charts/episodic_return")), smooth(scalars.get("losses/mean_kl_divergence"))
+    returns, kl = smooth(scalars.get(RETURN)), smooth(scalars.get("losses/mean_kl_divergence"))
     metrics: dict[str, Any] = {
         "steps": max((series.steps.max() for series in scalars.values()), default=0),
         "eval_return": (summary.get("eval") or {}).get("episodic_return"),
@@ -48,7 +59,7 @@ def load_run(folder: Path, job: Job | None = None, variant: str | None = None) -
     }
     if job:
         status = summary.get("status", "no result" if (folder / LOG).exists() else "missing")
-        args: dict[str, Any] = {"env_id": job.env_id, "exp_name": variant, "seed": job.seed}
+        args: dict[str, Any] = summary.get("args", {}) | {"env_id": job.env_id, "exp_name": variant, "seed": job.seed}
     elif summary:
         args, status = summary.get("args", {}), summary.get("status", "unknown")
     else:  # CleanRL: a table of flags in the event file, and one evaluation episode per "step" after training
@@ -67,19 +78,29 @@ def load_run(folder: Path, job: Job | None = None, variant: str | None = None) -
         status=status,
         returns=returns,
         metrics={name: math.nan if value is None else float(value) for name, value in metrics.items()},
+        flags=settings_of(args),
+        curves={tag: smooth(series) if tag in tags else None for tag, series in scalars.items()},
     )
 
 
-def find_runs(root: Path) -> list[Run]:
+def find_runs(root: Path, tags: Sequence[str] = ()) -> list[Run]:
     """Every run that a sweep under `root` planned, started or not, then every other folder with an event file."""
     planned = {
         path.parent / job.name: job for path in sorted(root.rglob(MANIFEST)) for job in read_manifest(path.parent)
     }
     name_sweeps = len({folder.parent for folder in planned}) > 1  # two sweeps may use one variant name
     name_scripts = len({Path(job.script).stem for job in planned.values()}) > 1
-    runs = []
+    runs, by_command = [], defaultdict(list)
     for folder, job in planned.items():
         label = [folder.parent.relative_to(root).as_posix()] * name_sweeps + [Path(job.script).stem] * name_scripts
-        runs.append(load_run(folder, job, "/".join([*label, job.variant])))
+        runs.append(run := load_run(folder, job, "/".join([*label, job.variant]), tags))
+        by_command[run.env_id, run.variant, *job.flags].append(run)
+    for siblings in by_command.values():  # one that has not started, or is older than a flag, is like the others
+        recorded = {name: value for run in siblings for name, value in run.flags.items()}
+        for run in siblings:
+            run.flags = recorded | run.flags
     others = {path.parent for path in root.rglob(EVENT_FILES)} - set(planned)
-    return runs + [load_run(folder) for folder in sorted(others)]
+    runs += [load_run(folder, tags=tags) for folder in sorted(others)]
+    for run, name in zip(runs, tell_apart([(run.env_id, run.variant, run.flags) for run in runs]), strict=True):
+        run.variant = name
+    return runs
