@@ -7,6 +7,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from ppo_sweep.sweep import *  # noqa: F403
 from ppo_sweep.sweep import main
+from ppo_sweep.workers import fraction_done, start  # noqa: F401
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,13 +1,51 @@
-"""Start processes on chosen cores."""
+"""Find the cores and GPUs that we may use, and start processes on chosen cores."""
 
+import contextlib
+import math
 import os
+import random
 import subprocess
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from pathlib import Path
 from typing import Any
 
 
 def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """The cores' worth of time that our cgroup and those above it allow, as `docker run --cpus` sets it."""
+    quotas = [math.inf]
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]  # version 1, or 2
+            for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+                with contextlib.suppress(OSError, ValueError):  # no such controller, or a quota of "max"
+                    texts = [(root / "sys/fs/cgroup" / controllers / folder / name).read_text() for name in files]
+                    quota, period = map(int, " ".join(texts).split())
+                    quotas.append(quota / period if quota > 0 else math.inf)
+    return min(quotas)
+
+
+def allotted_cores() -> list[int]:
+    """As many usable cores as the quota pays for, from a random place lest every container on a host take the first."""
+    cores = usable_cores()
+    count = math.ceil(min(cpu_quota(), len(cores)))
+    first = count * random.randrange(len(cores) // count)
+    return cores[first : first + count]
+
+
+def visible_gpus() -> list[str]:
+    """Their names for CUDA_VISIBLE_DEVICES. Where that is set, CUDA reads it up to the first -1."""
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return list(takewhile(lambda name: name and not name.startswith("-"), map(str.strip, chosen.split(","))))
+    try:
+        command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=60).split()
+    except (OSError, subprocess.SubprocessError):
+        return []
 
 
 def share_cores(cores: list[int], workers: int) -> list[list[int]]:

@@ -1,12 +1,16 @@
-"""Hand a sweep's runs to Slurm as one job array."""
+"""Hand a sweep's runs to Slurm as job arrays."""
 
 import hashlib
+import re
 import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 from ppo_sweep.manifest import LOG, Job
+
+SCRIPT = "sweep.sbatch"
+SURE_ARRAY_SIZE = 100  # the cluster is asked for its limit only above this. Slurm's default is 1,001.
 
 HEADER = """\
 #!/bin/bash
@@ -58,12 +62,25 @@ def refuse_if_queued(out: Path) -> None:
         raise SystemExit(f"error: {out} is still in the queue as job {job_id}. Wait for it, or `scancel {job_id}`.")
 
 
+def array_limit() -> int:
+    """The most tasks that the cluster allows in one array."""
+    config = call(["scontrol", "show", "config"]) if shutil.which("scontrol") else ""
+    limits = [int(limit) for limit in re.findall(r"(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", config)]
+    return max(1, min(limits, default=SURE_ARRAY_SIZE))
+
+
 def submit(jobs: list[Job], out: Path, workers: int | None, options: list[str]) -> str:
-    """Submit the array, with at most `workers` tasks running at a time, and return its job id."""
-    script = out.resolve() / "sweep.sbatch"
-    script.write_text(batch_script(jobs, out))
-    array = f"0-{len(jobs) - 1}" + (f"%{workers}" if workers else "")
-    folder = str(script.parent).replace("%", "%%")  # --output is a pattern, and one that cannot spell a backslash
+    """Submit the jobs in as many arrays as it takes, with at most `workers` running at a time. Return their ids."""
+    size = array_limit() if len(jobs) > SURE_ARRAY_SIZE else len(jobs)
+    folder = str(out.resolve()).replace("%", "%%")  # --output is a pattern, and one that cannot spell a backslash
     messages = "/dev/null" if "\\" in folder else f"{folder}/slurm-%A.log"
-    ours = [f"--job-name={job_name(out)}", f"--output={messages}", f"--array={array}"]
-    return call(["sbatch", "--parsable", *ours, *options, str(script)])
+    ids: list[str] = []
+    for first in range(0, len(jobs), size):
+        part, script = jobs[first : first + size], out.resolve() / (f"sweep-{first}.sbatch" if first else SCRIPT)
+        script.write_text(batch_script(part, out), encoding="utf-8")
+        array = f"0-{len(part) - 1}" + (f"%{workers}" if workers else "")
+        ours = [f"--job-name={job_name(out)}", f"--output={messages}", f"--array={array}"]
+        if workers and ids:  # the limit is each array's, so they take turns
+            ours.append(f"--dependency=afterany:{ids[-1].partition(';')[0]}")
+        ids.append(call(["sbatch", "--parsable", *ours, *options, str(script)]))
+    return ", ".join(ids)

@@ -18,6 +18,7 @@ args = parser.parse_args()
 def end(status, code):
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
     summary = {"status": status, "args": vars(args), "cores": cores, "threads": os.environ.get("OMP_NUM_THREADS")}
+    summary["gpus"] = os.environ.get("CUDA_VISIBLE_DEVICES")
     (args.run_dir / "summary.json").write_text(json.dumps(summary, default=str))
     sys.exit(code)
 

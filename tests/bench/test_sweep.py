@@ -1,3 +1,4 @@
+import math
 import os
 import signal
 import subprocess
@@ -5,11 +6,13 @@ import sys
 import time
 from pathlib import Path
 
+import filelock
 import pytest
 
-from ppo_sweep import slurm, sweep
+from ppo_sweep import cores, slurm, sweep
 from ppo_sweep.cores import share_cores, usable_cores
 from ppo_sweep.manifest import read_manifest, read_summary
+from ppo_sweep.workers import share_machine
 
 TRAINER = str(Path(__file__).with_name("fake_trainer.py"))
 SWEEP = [sys.executable, str(Path(__file__).parents[2] / "benchmark" / "sweep.py")]
@@ -33,11 +36,15 @@ def starts(folder):
     return len((folder / "latest.pt").read_text().split()) if (folder / "latest.pt").exists() else 0
 
 
-def wait_for_first_start():
+def wait_until(condition):
     deadline = time.monotonic() + 60
-    while not (folders() and starts(folders()[0])):
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def wait_for_first_start():
+    wait_until(lambda: folders() and starts(folders()[0]))
 
 
 def test_every_combination_runs_once_and_a_variant_overrides_the_common_flags():
@@ -80,9 +87,12 @@ def test_cores_are_shared_out(cores, workers, shares):
     assert share_cores(cores, workers) == shares
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(usable_cores()) < 2, reason="needs affinity, 2 cores")
+@pytest.mark.skipif(
+    not hasattr(os, "sched_getaffinity") or len(cores.allotted_cores()) < 2, reason="needs affinity, 2 cores"
+)
 def test_parallel_runs_are_pinned_to_different_cores_and_choose_their_own_threads(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(cores, "cpu_quota", lambda: math.inf)
     before = usable_cores()
     sweep.main(flags("--seeds", "1", "2", "--workers", "2"))
     first, second = (read_summary(folder)["cores"] for folder in folders())
@@ -103,6 +113,100 @@ def test_a_signal_lets_runs_save_and_the_same_command_resumes(number):
         Path("go").touch()
     assert sweep.main(command) == 0
     assert [starts(folder) for folder in folders()] == [2, 1]
+
+
+@pytest.fixture
+def busy_sweep():
+    """A sweep of two runs in a process of its own, with the first run going."""
+    command = flags("--seeds", "1", "2", "--workers", "1", "--", "--hang-until", "go")
+    with subprocess.Popen([*SWEEP, *command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        try:
+            wait_for_first_start()
+            yield process
+        finally:
+            Path("go").touch()
+            process.wait(60)
+
+
+def test_the_runs_of_a_killed_sweep_save_and_stop(busy_sweep):
+    busy_sweep.kill()
+    wait_until(lambda: read_summary(folders()[0]).get("status") == "interrupted")
+    assert sweep.main(flags("--seeds", "2")) == 0
+
+
+def test_the_runs_save_and_stop_when_nobody_reads_the_output(busy_sweep):
+    busy_sweep.stdout.close()
+    assert busy_sweep.wait(60) == 128 + signal.SIGPIPE
+    assert [read_summary(folder).get("status") for folder in folders()] == ["interrupted", None]
+
+
+def test_a_second_sweep_on_a_folder_in_use_changes_nothing(busy_sweep):
+    before = sorted(os.listdir("out")), Path("out/sweep.json").read_text()
+    with pytest.raises(SystemExit, match="out is in use"):
+        sweep.main(flags("--seeds", "2", "3", "--", "--note", "other"))
+    assert (sorted(os.listdir("out")), Path("out/sweep.json").read_text()) == before
+
+
+def test_a_folder_is_in_use_while_one_of_its_trainers_lives():
+    sweep.main(flags("--seeds", "1", "--", "--fail-seed", "1"))
+    with filelock.FileLock(folders()[0] / ".lock"), pytest.raises(SystemExit, match="__1 is in use"):
+        sweep.main(flags("--seeds", "1"))
+
+
+def test_a_sweep_runs_without_the_calls_that_windows_lacks():
+    missing = "signal.SIGHUP, signal.SIGUSR1, signal.SIGKILL, signal.SIGPIPE, select.poll"
+    affinity = "[vars(os).pop(name, None) for name in ('sched_getaffinity', 'sched_setaffinity')]"
+    code = f"import os, runpy, select, signal, filelock; del {missing}; {affinity}; "
+    code += f"runpy.run_path({SWEEP[1]!r}, run_name='__main__')"
+    assert b"finished Task-v0" in subprocess.check_output([sys.executable, "-c", code, *flags("--seeds", "1")])
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quota"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, math.inf),
+        ("0::/pod/box", {"pod/cpu.max": "150000 100000", "pod/box/cpu.max": "max 100000"}, 1.5),
+        (
+            "3:cpu,cpuacct:/docker/a",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "3000", "cpu,cpuacct/cpu.cfs_period_us": "1000"},
+            3,
+        ),
+        ("4:memory:/\n1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+    ],
+)
+def test_a_containers_quota_is_found(tmp_path, membership, files, quota):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": membership}
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text + "\n")
+    assert cores.cpu_quota(tmp_path) == quota
+
+
+def test_a_quota_of_two_on_many_cores_gives_two_workers_of_one_core(monkeypatch):
+    monkeypatch.setattr(cores, "usable_cores", lambda: list(range(64)))
+    monkeypatch.setattr(cores, "cpu_quota", lambda: 2.0)
+    assert [len(share) for share, _ in share_machine(None, 100)] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("visible", "shares"),
+    [
+        (None, ["0", "1,2"]),
+        ("5,GPU-ab", ["5", "GPU-ab"]),
+        ("3,-1,4", ["3", "3"]),
+        ("", ["", ""]),
+    ],
+)
+def test_the_visible_gpus_are_shared_out(tmp_path, monkeypatch, visible, shares):
+    Path("nvidia-smi").write_text("#!/bin/sh\nprintf '0\\n1\\n2\\n'\n")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    sweep.main(flags("--seeds", "1", "2", "--workers", "2"))
+    assert [read_summary(folder)["gpus"] for folder in folders()] == shares
 
 
 def test_names_stay_inside_the_sweep_folder():
@@ -182,3 +286,11 @@ def test_a_sweep_that_is_still_queued_is_not_submitted_twice(slurm_calls):
     with pytest.raises(SystemExit, match="scancel 41"):
         sweep.main(flags("--slurm"))
     assert f"--name={slurm.job_name(Path('out'))}" in slurm_calls("squeue")
+
+
+def test_more_runs_than_an_array_holds_go_into_several_that_take_turns(slurm_calls):
+    Path("bin/scontrol.reply").write_text("MaxArraySize            = 60\nMaxJobCount = 10000\n")
+    Path("bin/sbatch.reply").write_text("41;cluster\n")
+    assert sweep.main(flags("--slurm", "--workers", "5", "--seeds", *map(str, range(130)))) == 0
+    assert slurm_calls("sbatch")[3:5] == ["--array=0-9%5", "--dependency=afterany:41"]
+    assert sorted(path.read_text().count("--seed") for path in Path("out").glob("*.sbatch")) == [10, 60, 60]
