@@ -44,10 +44,11 @@ def draw_seeds(panel: Axes, curves: list[Series], axis: str, colour: Any) -> Non
     xs = [getattr(curve, axis) for curve in curves]
     start, end = max(x[0] for x in xs), min(x[-1] for x in xs)
     has_band = len(curves) > FEW_SEEDS and start < end
+    alpha, width = (0.35, 0.7) if start <= end else (1, 1)  # one run may compile for longer than another lasts
     for x, curve in zip(xs, curves, strict=True):
         shown = x >= end if has_band else slice(None)
         marker = "." if len(x) == 1 else None
-        panel.plot(x[shown], curve.values[shown], color=colour, alpha=0.35, linewidth=0.7, marker=marker)
+        panel.plot(x[shown], curve.values[shown], color=colour, alpha=alpha, linewidth=width, marker=marker)
     if start <= end:
         grid, mean, half_width = mean_curve(curves, axis, until=end)
         panel.plot(grid, mean, color=colour, linewidth=2, marker="o" if start == end else None, zorder=3)
@@ -77,7 +78,7 @@ def plot_curves(
     rows = math.ceil(len(env_ids) / columns)
     legend = {variant: Line2D([], [], color=colour, linewidth=2) for variant, colour in colours.items()}
     width = max(5.5, 3.6 * columns)
-    legend_columns = max(1, min(len(legend), int(width / (0.7 + 0.085 * max(map(len, legend))))))
+    legend_columns = max(1, min(len(legend), int(width / (0.6 + 0.07 * max(map(len, legend))))))
     figure = Figure(figsize=(width, 3 * rows + 0.25 * math.ceil(len(legend) / legend_columns)), layout="constrained")
     for index, env_id in enumerate(env_ids):
         panel = figure.add_subplot(rows, columns, index + 1)
