@@ -11,6 +11,7 @@ def main(path: Path) -> None:
     cases = json.load(sys.stdin)
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the script and its simulator print is no answer
+    sys.argv = [path.name]  # for the usage line of its errors
     sys.path.insert(0, str(path.parent))
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec and spec.loader
