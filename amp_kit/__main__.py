@@ -27,11 +27,14 @@ def convert(
     end: float | None = None,
     mirror: bool = False,
     up: Literal["x", "y", "z", "neg-x", "neg-y", "neg-z"] | None = None,
+    fps: float | None = None,
+    quaternions: Literal["xyzw", "wxyz"] | None = None,
+    joint_order: Literal["model", "isaac-lab"] | None = None,
 ) -> None:
     """Turn a motion-capture file into a clip for one environment.
 
     Args:
-        source: a BVH, DeepMimic, Isaac Lab, amp-rsl-rl or GMR file, or deepmimic:NAME for a clip in pybullet
+        source: a BVH file, a robot's npz, npy, pkl or CSV, a DeepMimic file, or deepmimic:NAME for a clip in pybullet
         out: the .npz to write
         env_id: the MuJoCo environment whose body plays the clip; also module:Env-v0
         env_kwargs: a JSON object of arguments for the environment
@@ -40,6 +43,9 @@ def convert(
         end: drop what comes after this many seconds
         mirror: exchange left and right
         up: a BVH file's up axis; detected if unset
+        fps: the frame rate of a file that does not say it, such as a CSV
+        quaternions: the order of a robot's quaternions; detected if unset
+        joint_order: the order of a robot's columns, whatever their names; detected if unset and they have none
     """
     import ppo_amp
     from amp_kit.clip import save_clip
@@ -50,7 +56,8 @@ def convert(
     if out.suffix != ".npz" or out.resolve() == Path(source).resolve():
         raise KitError(f"the output {out} must end in .npz and differ from the source")
     env = make_env(env_id, env_kwargs)
-    result = convert_motion(source, env.model, read_mapping(mapping) if mapping else None, start, end, mirror, up)
+    names = read_mapping(mapping) if mapping else None
+    result = convert_motion(source, env.model, names, start, end, mirror, up, fps, quaternions, joint_order)
     with trainer_errors(), warnings.catch_warnings(action="ignore"):  # the report has the warnings, with their times
         ppo_amp.fit_qpos(source, vars(result), env.model, env.dt)  # write only what the trainer will take
     save_clip(out, env.model, result.qpos, result.fps)

@@ -4,6 +4,7 @@ Limbs follow the bones' directions, so a rest pose with splayed legs or raised a
 head and feet follow their joints' rotations, measured from a pose in which the skeleton stands upright.
 """
 
+import re
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from amp_kit.errors import KitError
-from amp_kit.geometry import angle_between, frame, inverse, unit
+from amp_kit.geometry import about, angle_between, frame, inverse, twist, unit
 from amp_kit.joint_names import ROLES, find_joints
 from amp_kit.motion import SEGMENTS, BodyMotion
 from amp_kit.readers.bvh import Skeleton
@@ -73,6 +74,25 @@ def uprightness(at: Points) -> np.ndarray:
     return np.min([(unit(bone) * trunk).sum(-1) for bone in bones], axis=0)
 
 
+def on_all_fours(at: Points) -> bool:
+    """Whether, for much of the clip, arms and legs point the same way and across the trunk."""
+    trunk = unit(middle(at, "shoulder") - middle(at, "hip"))
+    legs, arms = unit(middle(at, "ankle") - middle(at, "hip")), unit(middle(at, "wrist") - middle(at, "shoulder"))
+    across = np.maximum(np.abs((legs * trunk).sum(1)), np.abs((arms * trunk).sum(1))) < 0.7
+    return bool(np.mean(across & ((legs * arms).sum(1) > 0.5)) > 0.4)
+
+
+def toe_offset(skeleton: Skeleton, ankle: int) -> np.ndarray:
+    """The longest bone that starts at an ankle, in its frame; zero if there is none."""
+    offsets = [np.asarray(joint.offset) for joint in skeleton.joints if joint.parent == ankle]
+    return max([np.zeros(3), *offsets], key=lambda offset: float(offset @ offset))
+
+
+def untwist(segment: np.ndarray, bearing: np.ndarray, axis: int) -> np.ndarray:
+    """Turns a segment about its own Z by a constant, so that its X (0) or Y (1) axis follows a bearing on average."""
+    return segment @ about("z", float(np.angle(twist(segment, bearing, axis).mean())))
+
+
 def limb_rotations(joints: list[np.ndarray], usual_axis: np.ndarray, sign: int) -> tuple[np.ndarray, np.ndarray]:
     """The two segments between three joints. Their Y axis is the one that they bend about; straight, `usual_axis`."""
     upper, lower = unit(joints[0] - joints[1]), unit(joints[1] - joints[2])
@@ -115,6 +135,11 @@ def body_motion(skeleton: Skeleton, mapping: dict[str, Any], up: str | None, not
     if skip := count_leading_poses(at, leg):
         notes.append(f"dropped: {skip} leading frame{'s' * (skip > 1)} of a T-pose")
         at, turn = ({role: array[skip:] for role, array in arrays.items()} for arrays in (at, turn))
+    if on_all_fours(at) or any(re.search(r"(^|[\W_])tail[\W_]?\d*$", j.name[-200:].lower()) for j in skeleton.joints):
+        notes.append(
+            "warning: this body goes on all fours or has a tail. If it is an animal's, the clip will be a crouching "
+            "human: retarget it onto a robot of its own kind instead"
+        )
     rest = {role: skeleton.rest(joint) for role, joint in index.items()}
     up_axis = up or find_up(at, rest)
     unit_name = min(UNITS, key=lambda name: abs(np.log(scale / UNITS[name])))
@@ -122,7 +147,7 @@ def body_motion(skeleton: Skeleton, mapping: dict[str, Any], up: str | None, not
     notes.append(f"unit: nearest to {unit_name}; legs of {leg:.4g} are scaled by {scale:.4g} to the humanoid's")
 
     # The reference is the rest pose if that stands upright, as a T-pose does, and else the most upright frame.
-    if uprightness(rest) > 0.85:
+    if upright := uprightness(rest) > 0.85:
         reference, reference_turn = rest, dict.fromkeys(index, np.eye(3))
         spine = middle(rest, "shoulder") - middle(rest, "ankle")
         if angle_between(spine, UP_AXES[nearest_axis(spine)]) < 0.2:
@@ -150,9 +175,18 @@ def body_motion(skeleton: Skeleton, mapping: dict[str, Any], up: str | None, not
             pose |= {f"{side}_{limb}": rotation for limb, rotation in zip(limbs, pair, strict=True)}
         pose[f"{side}_foot"] = follow(f"{side}_ankle", (f"{side}_knee", f"{side}_ankle"))
 
+    bearings = {"torso": unit(at["left_shoulder"] - at["right_shoulder"])}
+    for side in SIDES:
+        toe, foot = toe_offset(skeleton, index[f"{side}_ankle"]), f"{side}_foot"
+        bearings[foot] = unit(turn[f"{side}_ankle"] @ toe) if toe.any() else pose[foot][..., 0]
+    if not upright:  # the frame that stands in for a rest pose may well be twisted
+        for segment, bearing in (bearings | {"head": bearings["torso"]}).items():
+            pose[segment] = untwist(pose[segment], bearing, axis=0 if segment.endswith("foot") else 1)
+
     to_z_up = inverse(frame(np.roll(UP_AXES[up_axis], 1), UP_AXES[up_axis]))
     pose = {segment: to_z_up @ rotation for segment, rotation in pose.items()}
     for side in SIDES:
         pose[f"{side}_foot"] = level_foot(pose[f"{side}_foot"], scale * at[f"{side}_ankle"] @ to_z_up.T, skeleton.fps)
     root = scale * middle(at, "hip") @ to_z_up.T
-    return BodyMotion(skeleton.fps, root, np.stack([pose[segment] for segment in SEGMENTS], axis=1))
+    poses = np.stack([pose[segment] for segment in SEGMENTS], axis=1)
+    return BodyMotion(skeleton.fps, root, poses, np.stack(list(bearings.values()), axis=1) @ to_z_up.T)

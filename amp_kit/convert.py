@@ -7,12 +7,14 @@ import mujoco
 import numpy as np
 
 from amp_kit.bones import body_motion
-from amp_kit.edits import drop_repeats, mirror_qpos, trim
+from amp_kit.edits import drop_repeats, mirror_qpos, repeat_loop, trim
 from amp_kit.errors import KitError
-from amp_kit.motion import JointMotion
+from amp_kit.motion import JointMotion, frame_rate
+from amp_kit.orders import settle_joints, settle_quaternions
 from amp_kit.preview import find_problems
 from amp_kit.readers import locate, read_bytes, read_motion
 from amp_kit.readers.bvh import Skeleton
+from amp_kit.readers.mimickit import humanoid_motion, is_mimickit_humanoid
 from amp_kit.retarget import is_humanoid, retarget
 from amp_kit.robot import map_joints
 
@@ -33,13 +35,18 @@ def convert_motion(
     end: float | None = None,
     mirror: bool = False,
     up: str | None = None,
+    fps: float | None = None,
+    quaternions: str | None = None,
+    joint_order: str | None = None,
 ) -> Conversion:
     """Reads a file or `deepmimic:NAME` and puts it on the model. Raises KitError for whatever is wrong with it."""
     notes: list[str] = []
     errors: dict[str, float] = {}
     human = is_humanoid(model)
     try:
-        motion = read_motion(read_bytes(locate(source)), human, notes)
+        motion = read_motion(read_bytes(locate(source)), human, notes, fps)
+        if fps is not None and frame_rate(fps) != motion.fps:
+            raise KitError(f"--fps is for files that do not say their rate, and this one says {motion.fps:g}")
         if not human and not isinstance(motion, JointMotion):
             raise KitError("BVH and DeepMimic clips go onto amp_kit:Humanoid2D-v0 or amp_kit:Humanoid3D-v0 only")
         if isinstance(motion, Skeleton):
@@ -48,9 +55,15 @@ def convert_motion(
             raise KitError("--up is for BVH files; this format has a fixed up axis")
         elif mapping and not isinstance(motion, JointMotion):
             raise KitError("--mapping is not needed for this file, whose joints are fixed")
+        elif human and not mapping and isinstance(motion, JointMotion) and is_mimickit_humanoid(motion):
+            motion = humanoid_motion(repeat_loop(motion, notes))
         if isinstance(motion, JointMotion):
-            motion = trim(drop_repeats(motion, notes), start, end)
+            motion = settle_joints(drop_repeats(motion, notes), model, mapping or {}, joint_order, notes)
+            motion = settle_quaternions(motion, model, mapping or {}, quaternions, notes)
+            motion = trim(repeat_loop(motion, notes), start, end)
             qpos = map_joints(motion, model, mapping or {}, notes)
+        elif quaternions or joint_order:
+            raise KitError("--quaternions and --joint-order are for a robot's joints; this file is retargeted")
         else:
             motion = trim(drop_repeats(motion, notes), start, end)
             qpos, errors = retarget(motion, model, notes)

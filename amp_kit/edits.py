@@ -1,11 +1,16 @@
-"""Changes to a clip's timing and handedness: doubled frames, trimming and mirroring."""
+"""Changes to a clip's timing and handedness: doubled frames, loops, trimming and mirroring."""
+
+import math
+from dataclasses import replace
 
 import mujoco
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from amp_kit.clip import robot_joints
 from amp_kit.errors import KitError
-from amp_kit.motion import Motion, take
+from amp_kit.motion import JointMotion, Motion, take
+from amp_kit.readers.deepmimic import LOOP_SECONDS, close_loop, seam_shares
 
 MIRROR = np.array([1, -1, 1])
 
@@ -20,6 +25,24 @@ def drop_repeats(motion: Motion, notes: list[str]) -> Motion:
         return motion
     notes.append(f"dropped: repeated frames (each is held {repeats} times), which leaves {motion.fps / repeats:g} fps")
     return take(motion, slice(int(changes[0]) % repeats, None, repeats))
+
+
+def repeat_loop(motion: JointMotion, notes: list[str]) -> JointMotion:
+    """A short cycle played end to end, if its ends meet: some tools mark every clip as a loop."""
+    times = np.arange(len(motion.root)) / motion.fps
+    cycles = math.ceil(LOOP_SECONDS / times[-1] - 0.01)
+    if not motion.loops or cycles == 1:
+        return motion
+    turns, track = Rotation.from_matrix(motion.turn), np.c_[motion.root[:, 2], motion.pose]
+    if (gap := max(np.abs(track[0] - track[-1]).max(), (turns[0].inv() * turns[-1]).magnitude())) > 0.3:
+        notes.append(f"loop: the file says that it is one, but its ends are {gap:.2f} apart, so it is played once")
+        return motion
+    track = track + np.outer(seam_shares(times), track[0] - track[-1])
+    turn = close_loop(turns, Rotation.identity(), times).as_matrix()
+    cycle, frame = np.divmod(np.arange(cycles * (len(times) - 1) + 1), len(times) - 1)
+    path = motion.root[frame, :2] + np.outer(cycle, motion.root[-1, :2] - motion.root[0, :2])
+    notes.append(f"loop: a cycle of {times[-1]:.2f} s, played {cycles} times with its seam closed")
+    return replace(motion, root=np.c_[path, track[frame, 0]], turn=turn[frame], pose=track[frame, 1:], bodies=None)
 
 
 def trim(motion: Motion, start: float, end: float | None) -> Motion:

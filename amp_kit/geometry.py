@@ -34,6 +34,12 @@ def facing(rotation: np.ndarray) -> np.ndarray:
     return (rotation[..., 0, 0] + rotation[..., 1, 1] + 1j * (rotation[..., 1, 0] - rotation[..., 0, 1])) / 2
 
 
+def twist(rotation: np.ndarray, bearing: np.ndarray, axis: int) -> np.ndarray:
+    """The turn about a frame's own Z from its X (0) or Y (1) axis to a bearing, as a complex number."""
+    local = np.einsum("tij,ti->tj", rotation, bearing)
+    return (local[:, 0] + 1j * local[:, 1]) / 1j**axis
+
+
 def start_at_origin(root: np.ndarray, turn: np.ndarray, fps: float) -> tuple[np.ndarray, np.ndarray]:
     """The root's path moved to start at the origin heading along +X, and the rotation that does it.
 

@@ -16,8 +16,11 @@ CONVENTIONS = {
     "CMU / Mixamo": "{side}upleg {side}leg {side}foot {side}arm {side}forearm {side}hand",
     "CMU ASF": "{s}femur {s}tibia {s}foot {s}humerus {s}radius {s}wrist",
     "Biovision / SMPL": "{side}hip {side}knee {side}ankle {side}shoulder {side}elbow {side}wrist",
+    "SMPL FBX": "{s}hip {s}knee {s}ankle {s}shoulder {s}elbow {s}wrist",
     "Unity": "{side}upperleg {side}lowerleg {side}foot {side}upperarm {side}lowerarm {side}hand",
     "Daz / Poser": "{s}thigh {s}shin {s}foot {s}shldr {s}forearm {s}hand",
+    "Daz Genesis": "{s}thighbend {s}shin {s}foot {s}shldrbend {s}forearmbend {s}hand",
+    "Blender / Bandai Namco": "upperleg{s} lowerleg{s} foot{s} upperarm{s} lowerarm{s} hand{s}",
     "Unreal": "thigh{s} calf{s} foot{s} upperarm{s} lowerarm{s} hand{s}",
     "3ds Max Biped": "{s}thigh {s}calf {s}foot {s}upperarm {s}forearm {s}hand",
 }
@@ -34,23 +37,30 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return mapping
 
 
-def spellings(names: list[str]) -> list[set[str]]:
-    """Each name in lower case without separators, whole and without prefixes such as `mixamorig:`."""
+def whole_spellings(names: list[str]) -> list[set[str]]:
+    """Each name in lower case without separators, with and without the prefix that all share."""
     lower = [name.lower() for name in names]
     shared = len(os.path.commonprefix([name for name in lower if name]))
-    result = []
-    for name in lower:
-        words = re.findall(r"[^\W_]+", name[-200:])
-        result.append({"".join(words[i:]) for i in range(len(words))} | {re.sub(r"[\W_]", "", name[shared:])})
+    return [{re.sub(r"[\W_]", "", form) for form in (name, name[shared:])} for name in lower]
+
+
+def spellings(names: list[str]) -> list[set[str]]:
+    """Those, and each name without prefixes such as `mixamorig:`."""
+    result = whole_spellings(names)
+    for name, forms in zip(names, result, strict=True):
+        words = re.findall(r"[^\W_]+", name[-200:].lower())
+        forms |= {"".join(words[i:]) for i in range(len(words))}
     return result
 
 
 def find_joints(names: list[str], mapping: dict[str, Any], notes: list[str]) -> dict[str, int]:
     """The index in `names` of each of ROLES, and of `head` if there is one."""
-    known = spellings(names)
+    known, exact_spellings = spellings(names), whole_spellings(names)
 
     def search(spelling: str) -> list[int]:
-        return [index for index, forms in enumerate(known) if spelling in forms]
+        """An exact name wins over those that only end with it, as `foot_r` does over `ik_foot_r`."""
+        found = [index for index, forms in enumerate(known) if spelling in forms]
+        return [index for index in found if spelling in exact_spellings[index]] or found
 
     def recognize(convention: str) -> dict[str, list[int]]:
         usual = [name for side in SIDES for name in CONVENTIONS[convention].format(side=side, s=side[0]).split()]

@@ -24,6 +24,7 @@ class BodyMotion:
     fps: float
     root: np.ndarray  # (T, 3), midway between the hip joints
     pose: np.ndarray  # (T, segment, 3, 3), each of SEGMENTS in the world; the identity is standing with arms down
+    bearings: np.ndarray | None = None  # (T, 3, 3), if bones give them: to the left shoulder, the right and left toes
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,11 @@ class JointMotion:
     turn: np.ndarray  # (T, 3, 3), the root in the world
     pose: np.ndarray  # (T, J), joint positions
     names: list[str] | None  # of the J columns
-    exponential: bool = False  # columns NAME_x, NAME_y and NAME_z are a rotation vector
+    exponential: bool = False  # columns NAME_x, NAME_y and NAME_z, or unnamed ones of a body, are a rotation vector
+    quaternions: str | None = None  # xyzw or wxyz: how the file's were read to give `turn`
+    either_order: bool = False  # files of this layout come with both
+    bodies: np.ndarray | None = None  # (T, any, 3), where the file says that some of the robot's bodies are
+    loops: bool = False
 
 
 Motion = TypeVar("Motion", BodyMotion, JointMotion)
@@ -92,6 +97,21 @@ def frame_rate(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value <= MAX_MOTION_FPS:
         raise KitError(f"the frame rate is {value!r:.40}: it must be a number from 1 to {MAX_MOTION_FPS:,} per second")
     return float(round(value) if abs(value - round(value)) < 5e-4 * value else value)
+
+
+def rate_of(record: dict, given: float | None) -> float:
+    """The file's frame rate, or else the one given for it."""
+    if record.get("fps") is None and given is None:
+        raise KitError("the file does not say its frame rate: give --fps (LAFAN1's is 30)")
+    return frame_rate(given if record.get("fps") is None else record["fps"])
+
+
+def places(record: dict, key: str, frames: int) -> np.ndarray:
+    """`record[key]` as the (T, bodies, 3) positions of at least one body."""
+    array = numbers(record, key, frames, None, 3)
+    if not array.size:
+        raise KitError(f"`{key}` has no body")
+    return array
 
 
 def check_length(frames: int) -> None:

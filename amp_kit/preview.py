@@ -47,6 +47,19 @@ def find_problems(model: mujoco.MjModel, qpos: np.ndarray, fps: float) -> list[s
     return problems
 
 
+def reach(model: mujoco.MjModel, qpos: np.ndarray) -> float:
+    """The radius about the robot's centre of mass that holds all of it, in these poses."""
+    data, root, radius = mujoco.MjData(model), robot_root(model), 0.01
+    geoms = model.body_rootid[model.geom_bodyid] == model.body_rootid[root]
+    for pose in qpos[:: 1 + len(qpos) // 1000]:
+        data.qpos[:] = pose
+        mujoco.mj_kinematics(model, data)
+        mujoco.mj_comPos(model, data)
+        distances = np.linalg.norm(data.geom_xpos[geoms] - data.subtree_com[root], axis=1)
+        radius = np.max(distances + model.geom_rbound[geoms], initial=radius)
+    return float(radius)
+
+
 def render_frames(model: mujoco.MjModel, qpos: np.ndarray, width: int = 320, height: int = 240) -> Iterator[np.ndarray]:
     """An RGB image of each pose, from the model's `track` camera, or else from one that follows the body."""
     model = copy.copy(model)
@@ -54,7 +67,10 @@ def render_frames(model: mujoco.MjModel, qpos: np.ndarray, width: int = 320, hei
     model.vis.quality.shadowsize = model.vis.quality.offsamples = 0  # both are slow without a GPU
     data = mujoco.MjData(model)
     camera = mujoco.MjvCamera()
-    camera.distance, camera.azimuth, camera.elevation = 2 * model.stat.extent, 110, -12
+    radius = reach(model, qpos)  # a scene's own extent is whatever suited its author's viewer
+    model.stat.extent = max(model.stat.extent, radius)  # the far clipping plane is a multiple of it
+    camera.distance = 1.1 * radius / np.sin(np.radians(model.vis.global_.fovy) / 2)
+    camera.azimuth, camera.elevation = 110, -12
     tracked = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_CAMERA, "track") >= 0
     try:
         renderer = mujoco.Renderer(model, height, width)

@@ -5,7 +5,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from amp_kit.floor import clear_swing_feet, clearances, floor_level, planted, solid_geoms
-from amp_kit.geometry import angle_between, inverse, start_at_origin, straighten
+from amp_kit.geometry import angle_between, inverse, start_at_origin, straighten, twist
 from amp_kit.hinges import compose, fit_hinges
 from amp_kit.motion import LIMBS, SEGMENTS, BodyMotion
 from amp_kit.skeleton import FEET, body_xml
@@ -77,8 +77,22 @@ def limb_errors(
     return errors
 
 
+def twist_errors(model: mujoco.MjModel, qpos: np.ndarray, bearings: np.ndarray, notes: list[str]) -> dict[str, float]:
+    """How far the torso is turned from the source's line of the shoulders, and the feet from its toes."""
+    data, bodies = mujoco.MjData(model), [model.body(name).id for name in ("torso", *FEET)]
+    got = np.empty((len(qpos), 3, 3, 3))
+    for frame, values in enumerate(qpos):
+        data.qpos[:] = values
+        mujoco.mj_kinematics(model, data)
+        got[frame] = data.xmat[bodies].reshape(3, 3, 3)
+    torso, *feet = (np.abs(np.angle(twist(got[:, i], bearings[:, i], i == 0), deg=True)).mean() for i in range(3))
+    notes.append(f"twist: the torso is {torso:.1f} degrees off on average, and the feet {np.mean(feet):.1f}")
+    return {"torso_degrees": float(torso), "feet_degrees": float(np.mean(feet))}
+
+
 def stance_errors(heights: np.ndarray, still: np.ndarray, notes: list[str]) -> dict[str, float]:
     """The distance from the floor of the stance foot: the one that is still, or of two that are, the nearer."""
+    still = still & (heights < heights.min(1, keepdims=True) + 0.2)  # not one that pauses at the top of a kick
     gaps = np.where(still, np.abs(heights), np.inf).min(1)[still.any(1)]
     if not len(gaps):
         return {}
@@ -87,7 +101,7 @@ def stance_errors(heights: np.ndarray, still: np.ndarray, notes: list[str]) -> d
 
 
 def retarget(motion: BodyMotion, model: mujoco.MjModel, notes: list[str]) -> tuple[np.ndarray, dict[str, float]]:
-    """The humanoid's qpos, and the errors that remain: mean limb direction in degrees, stance foot in metres."""
+    """The humanoid's qpos, and the errors that remain: limbs, torso and feet in degrees, stance foot in metres."""
     planar, fps = model.jnt_type[0] != mujoco.mjtJoint.mjJNT_FREE.value, motion.fps
     root, back = (straighten if planar else start_at_origin)(motion.root, motion.pose[:, 0], fps)
     pose = back[..., None, :, :] @ motion.pose
@@ -107,7 +121,11 @@ def retarget(motion: BodyMotion, model: mujoco.MjModel, notes: list[str]) -> tup
     heights -= level[:, None]
 
     feet = [geoms.index(model.geom(foot).id) for foot in FEET]
-    errors = limb_errors(model, qpos, pose, planar, notes) | stance_errors(heights[:, feet], still[:, feet], notes)
+    if (bearings := motion.bearings) is None:
+        axes = [motion.pose[:, SEGMENTS.index(name), :, int(name == "torso")] for name in ("torso", *FEET)]
+        bearings = np.stack(axes, axis=1)
+    errors = limb_errors(model, qpos, pose, planar, notes) | twist_errors(model, qpos, bearings @ inverse(back), notes)
+    errors |= stance_errors(heights[:, feet], still[:, feet], notes)
     if (rise := np.ptp(level)) > 0.3:
         notes.append(f"warning: the floor moves by {rise:.2f} m and was levelled: stairs, or a wrong --up?")
     return qpos, errors

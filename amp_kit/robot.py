@@ -33,7 +33,7 @@ def match_columns(motion: JointMotion, names: list[str], mapping: dict[str, Any]
                 f"the file has {width} unnamed columns and the model {len(names)} joints below its root "
                 f"({', '.join(names)}): give each joint's column number with --mapping"
             )
-        notes.append("joints: the file names none, so its columns are taken in the model's order")
+        notes.append("joints: the file's columns are taken in the model's order (see --joint-order and --mapping)")
         return list(range(width))
     known: dict[Any, int | None] = {None: None, **{i: i for i in range(width)}}
     known |= {name: i for i, name in enumerate(motion.names or [])}
@@ -51,15 +51,43 @@ def match_columns(motion: JointMotion, names: list[str], mapping: dict[str, Any]
     return columns
 
 
+def joint_keys(model: mujoco.MjModel) -> list[str]:
+    """What a file or a mapping calls each joint."""
+    return [name or f"#{joint}" for joint, name in enumerate(joint_names(model))]
+
+
+def joint_columns(
+    motion: JointMotion, model: mujoco.MjModel, mapping: dict[str, Any], notes: list[str]
+) -> dict[int, int]:
+    """The file's column for each joint that it moves. Other things in the scene are among them only if named."""
+    keys = joint_keys(model)
+    named = [joint for joint, key in enumerate(keys) if key in mapping or key in (motion.names or [])]
+    joints = sorted({*robot_joints(model), *named} - {*root_joints(model)})
+    columns = match_columns(motion, [keys[joint] for joint in joints], mapping, notes)
+    return {joint: column for joint, column in zip(joints, columns, strict=True) if column is not None}
+
+
+def rotation_vectors(motion: JointMotion, model: mujoco.MjModel, columns: dict[int, int]) -> dict[str, list[int]]:
+    """The columns of each: those named NAME_x, NAME_y and NAME_z, or without names, those of a body's three hinges."""
+    if names := motion.names:
+        stems = [name[:-2] for name in names if name.endswith("_x")]
+        triples = {s: [names.index(f"{s}_{axis}") for axis in "xyz" if f"{s}_{axis}" in names] for s in stems}
+    else:
+        triples = {}
+        for joint, column in sorted(columns.items(), key=lambda pair: pair[1]):
+            if model.jnt_type[joint] == HINGE:
+                body = model.body(model.jnt_bodyid[joint])
+                triples.setdefault(body.name or f"body {body.id}", []).append(column)
+    return {stem: triple for stem, triple in triples.items() if len(triple) == 3}
+
+
 def unfold_exponential_maps(
     motion: JointMotion, model: mujoco.MjModel, columns: dict[int, int], qpos: np.ndarray
 ) -> None:
-    """Replaces each NAME_x, NAME_y, NAME_z rotation vector in `qpos` by the angles of the model's hinges for it."""
-    names = motion.names or []
-    for stem in (name[:-2] for name in names if name.endswith("_x")):
-        triple = [names.index(f"{stem}_{axis}") for axis in "xyz" if f"{stem}_{axis}" in names]
+    """Replaces each rotation vector in `qpos` by the angles of the model's hinges for it."""
+    for stem, triple in rotation_vectors(motion, model, columns).items():
         joints = [joint for joint, column in columns.items() if column in triple]
-        if len(triple) < 3 or not joints:
+        if not joints:
             continue
         directions = model.jnt_axis[joints]
         axes = "".join("xyz"[i] for i in np.abs(directions).argmax(1))
@@ -95,29 +123,25 @@ def place_root(motion: JointMotion, model: mujoco.MjModel, joints: list[int], qp
 
 
 def map_joints(motion: JointMotion, model: mujoco.MjModel, mapping: dict[str, Any], notes: list[str]) -> np.ndarray:
-    names, root = joint_names(model), root_joints(model)
-    # Other things in the scene stay at rest, unless the file or the mapping names their joints.
-    named = [j for j, name in enumerate(names) if name in mapping or name in (motion.names or [])]
-    joints = sorted({*robot_joints(model), *named} - {*root})
-    keys = [names[j] or f"#{j}" for j in joints]
-    columns = {j: c for j, c in zip(joints, match_columns(motion, keys, mapping, notes), strict=True) if c is not None}
+    names, root, columns = joint_keys(model), root_joints(model), joint_columns(motion, model, mapping, notes)
     qpos = np.tile(model.qpos0, (len(motion.pose), 1))
     for joint, column in columns.items():
         if model.jnt_type[joint] in (FREE, BALL):
             raise KitError(f"{names[joint]} is a ball or free joint, which one column cannot drive: map it to null")
-        values = qpos[:, model.jnt_qposadr[joint]] = motion.pose[:, column]
-        if model.jnt_type[joint] == HINGE and model.jnt_limited[joint] and not motion.exponential:
-            with trainer_errors():
-                check_radians(keys[joints.index(joint)], values, *model.jnt_range[joint])
-    if motion.exponential:
+        qpos[:, model.jnt_qposadr[joint]] = motion.pose[:, column]
+    if motion.exponential and rotation_vectors(motion, model, columns):
         unfold_exponential_maps(motion, model, columns, qpos)
         notes.append("joints: the _x, _y, _z exponential maps were turned into hinge angles")
+    for joint in columns:
+        if model.jnt_type[joint] == HINGE and model.jnt_limited[joint]:
+            with trainer_errors():
+                check_radians(names[joint], qpos[:, model.jnt_qposadr[joint]], *model.jnt_range[joint])
     if root:
         place_root(motion, model, root, qpos)
         data = mujoco.MjData(model)
         mujoco.mj_kinematics(model, data)
         if (motion.turn[:, 2] @ data.xmat[robot_root(model), 6:]).mean() < 0:
-            notes.append("warning: the root is mostly upside down: are the file's quaternions in the format's order?")
+            notes.append("warning: the root is mostly upside down: is the file Z up, and is --quaternions right?")
     else:
         notes.append("root: the model is fixed to the world, so the file's root is not used")
     return qpos

@@ -27,7 +27,7 @@ def source(samples: Path, name: str) -> str:
 
 
 def print_errors(samples: Path) -> None:
-    print("| Clip | Body | Limbs (deg) | With sideways lean | Stance foot: mean (cm) | Worst (cm) |")
+    print("| Clip | Body | Limbs (deg) | With sideways lean | Torso / feet (deg) | Stance foot: mean / worst (cm) |")
     print("|---|---|---|---|---|---|")
     others = [DANCE, *(name for clip in sorted(deepmimic_clips()) if (name := f"deepmimic:{clip}") not in GAITS)]
     summaries = []
@@ -35,8 +35,9 @@ def print_errors(samples: Path) -> None:
         for name in GAITS:
             e = convert_motion(source(samples, name), model).errors
             lean = f"{e['limb_degrees_3d']:.1f}" if "limb_degrees_3d" in e else "-"
-            stance = f"{100 * e['stance_mean']:.1f} | {100 * e['stance_max']:.1f}"
-            print(f"| {name} | {body} | {e['limb_degrees']:.1f} | {lean} | {stance} |")
+            stance = f"{100 * e['stance_mean']:.1f} / {100 * e['stance_max']:.1f}"
+            twist = f"{e['torso_degrees']:.1f} / {e['feet_degrees']:.1f}"
+            print(f"| {name} | {body} | {e['limb_degrees']:.1f} | {lean} | {twist} | {stance} |")
         limbs = {name: convert_motion(source(samples, name), model).errors["limb_degrees"] for name in others}
         worst = max(limbs, key=limbs.__getitem__)
         summaries.append(f"{body}: {len(limbs)} other clips convert; the worst is {worst}, {limbs[worst]:.1f} deg")

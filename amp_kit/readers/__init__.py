@@ -2,14 +2,17 @@
 
 import importlib.util
 import json
+import zlib
 from pathlib import Path
 
 from amp_kit.errors import KitError
 from amp_kit.motion import MAX_BYTES, BodyMotion, JointMotion
 from amp_kit.readers.bvh import Skeleton, read_bvh
 from amp_kit.readers.deepmimic import read_deepmimic
+from amp_kit.readers.foreign import unknown_content
 from amp_kit.readers.isaaclab import read_isaaclab
 from amp_kit.readers.pickled import read_pickled
+from amp_kit.readers.table import find_separator, read_table
 
 
 def deepmimic_clips() -> dict[str, Path]:
@@ -44,18 +47,36 @@ def read_bytes(path: Path) -> bytes:
     return content
 
 
-def read_motion(content: bytes, human: bool, notes: list[str]) -> Skeleton | BodyMotion | JointMotion:
-    """What a file holds. `human` says that the target is the humanoid. What was detected is appended to `notes`."""
+def inflate(content: bytes) -> bytes:
+    """Undoes zlib or gzip, as joblib's `compress` applies them."""
+    stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    try:
+        content = stream.decompress(content, MAX_BYTES)
+    except zlib.error as error:
+        raise KitError(f"the compressed file is damaged ({error})") from None
+    if not stream.eof:
+        raise KitError(f"the compressed file is cut off, or unpacks to more than the limit of {MAX_BYTES >> 20} MB")
+    return content
+
+
+def read_motion(
+    content: bytes, human: bool, notes: list[str], fps: float | None = None
+) -> Skeleton | BodyMotion | JointMotion:
+    """What a file holds. `human` says that the target is the humanoid, and `fps` is for a file that has no rate.
+
+    What was detected is appended to `notes`.
+    """
+    if content.startswith((b"\x1f\x8b", b"x\x01", b"x^", b"x\x9c", b"x\xda")):
+        content = inflate(content)
     if content.startswith(b"PK"):
-        return read_isaaclab(content, human, notes)
+        return read_isaaclab(content, human, notes, fps)
     if content.startswith((b"\x93NUMPY", b"\x80", b"(d", b"}q")):
-        return read_pickled(content, notes)
+        return read_pickled(content, notes, fps)
     text = content.decode(json.detect_encoding(content), errors="replace")
     if text.lstrip().startswith("{"):
         return read_deepmimic(text, notes)
     if "hierarchy" in text[:4096].lower():
         return read_bvh(text, notes)
-    raise KitError(
-        f"the file {'starts with ' + repr(text[:30]) if text else 'is empty'}, so it is none of the formats read: "
-        "BVH, DeepMimic JSON, Isaac Lab npz, amp-rsl-rl npy, GMR pkl"
-    )
+    if separator := find_separator(text):
+        return read_table(text, separator, notes, fps)
+    raise unknown_content(content, text)

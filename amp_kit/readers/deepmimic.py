@@ -51,12 +51,16 @@ def read_frames(text: str) -> tuple[np.ndarray, bool]:
     return numbers(record, "Frames", None, WIDTH), loop == "wrap"
 
 
+def seam_shares(times: np.ndarray) -> np.ndarray:
+    """How much of the gap between a cycle's ends each frame takes: from -1/2 at the start, through 0, to 1/2."""
+    width = min(SEAM_SECONDS, times[-1] / 2)
+    return (np.clip(1 - (times[-1] - times) / width, 0, 1) - np.clip(1 - times / width, 0, 1)) / 2
+
+
 def close_loop(turns: Rotation, carry: Rotation, times: np.ndarray) -> Rotation:
     """Bends both ends of a cycle until its last frame is `carry` times its first."""
-    width = min(SEAM_SECONDS, times[-1] / 2)
-    share = (np.clip(1 - (times[-1] - times) / width, 0, 1) - np.clip(1 - times / width, 0, 1)) / 2
     gap = (turns[-1].inv() * carry * turns[0]).as_rotvec()
-    return turns * Rotation.from_rotvec(share[:, None] * gap)
+    return turns * Rotation.from_rotvec(seam_shares(times)[:, None] * gap)
 
 
 def repeat(motion: BodyMotion, carry: np.ndarray, cycles: int) -> BodyMotion:

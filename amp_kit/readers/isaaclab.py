@@ -1,4 +1,5 @@
-"""Isaac Lab's AMP clips: an npz of joint positions and world poses of bodies, Z up, metres, wxyz."""
+"""The npz formats, of joint positions and world poses of bodies, Z up, metres, wxyz: Isaac Lab's AMP clips, which
+name both, and mjlab's and BeyondMimic's, which need not."""
 
 import io
 import zipfile
@@ -6,10 +7,23 @@ import zipfile
 import numpy as np
 
 from amp_kit.errors import KitError
-from amp_kit.motion import MAX_BYTES, SEGMENTS, BodyMotion, JointMotion, field, frame_rate, numbers, rotations, strings
+from amp_kit.motion import (
+    MAX_BYTES,
+    SEGMENTS,
+    BodyMotion,
+    JointMotion,
+    field,
+    numbers,
+    places,
+    rate_of,
+    rotations,
+    strings,
+)
+from amp_kit.readers.foreign import check_keys
 from amp_kit.skeleton import SHIN, THIGH
 
 KEYS = ("fps", "dof_names", "body_names", "dof_positions", "body_positions", "body_rotations")
+MJLAB_KEYS = ("joint_pos", "body_pos_w", "body_quat_w")
 
 
 def read_arrays(content: bytes) -> dict[str, np.ndarray]:
@@ -18,21 +32,39 @@ def read_arrays(content: bytes) -> dict[str, np.ndarray]:
             size = sum(member.file_size for member in archive.infolist())
         if size <= MAX_BYTES:
             with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
-                names, record = arrays.files, {key: arrays[key] for key in KEYS if key in arrays}
+                names, wanted = arrays.files, (*KEYS, *MJLAB_KEYS, "joint_names")
+                record = {key: np.asarray(arrays[key]) for key in wanted if key in arrays}
     except Exception as error:  # zipfile, zlib and NumPy's header parser each have errors of their own
         raise KitError(f"the npz is cut off, damaged or holds pickled objects ({error})") from None
     if size > MAX_BYTES:
         raise KitError(f"the npz unpacks to more than the limit of {MAX_BYTES >> 20} MB: split the recording")
     if "qpos" in names or "features" in names:
         raise KitError("this is already a motion file: pass it to --motions, or to `preview`")
-    for key in KEYS:
+    layouts = KEYS[1:], MJLAB_KEYS
+    check_keys(names, layouts)
+    for key in max(layouts, key=lambda keys: sum(key in names for key in keys) / len(keys)):
         field(dict.fromkeys(names), key)
     return record
 
 
-def read_isaaclab(content: bytes, human: bool, notes: list[str]) -> BodyMotion | JointMotion:
+def read_mjlab(record: dict, fps: float, notes: list[str]) -> JointMotion:
+    names = strings(record, "joint_names") if "joint_names" in record else None
+    pose = numbers(record, "joint_pos", None, None if names is None else len(names))
+    bodies = places(record, "body_pos_w", len(pose))
+    quaternions = numbers(record, "body_quat_w", len(pose), bodies.shape[1], 4)
+    turn = rotations(quaternions[:, 0], "the root's rotation", scalar_first=True).as_matrix()
+    notes.append(
+        f"format: mjlab or BeyondMimic, {pose.shape[1]} joints, {len(pose)} frames at {fps:g} fps, Z up, metres"
+    )
+    return JointMotion(fps, bodies[:, 0], turn, pose, names, quaternions="wxyz", either_order=True, bodies=bodies)
+
+
+def read_isaaclab(content: bytes, human: bool, notes: list[str], fps: float | None = None) -> BodyMotion | JointMotion:
     record = read_arrays(content)
-    fps, bodies, joints = frame_rate(record["fps"]), strings(record, "body_names"), strings(record, "dof_names")
+    fps = rate_of(record, fps)
+    if not all(key in record for key in KEYS[1:]):
+        return read_mjlab(record, fps, notes)
+    bodies, joints = strings(record, "body_names"), strings(record, "dof_names")
     if not bodies:
         raise KitError("`body_names` is empty, but its first body is needed as the root")
     angles = numbers(record, "dof_positions", None, len(joints))
@@ -48,7 +80,9 @@ def read_isaaclab(content: bytes, human: bool, notes: list[str]) -> BodyMotion |
 
     amp_humanoid = set(SEGMENTS) <= set(bodies)
     if not (human and amp_humanoid):
-        return JointMotion(fps, positions[:, 0], turn(bodies[0]), angles, joints, exponential=amp_humanoid)
+        return JointMotion(
+            fps, positions[:, 0], turn(bodies[0]), angles, joints, exponential=amp_humanoid, quaternions="wxyz"
+        )
     # That humanoid's bodies have the frames of ours, so their rotations say all that its exponential maps do.
     leg = np.linalg.norm(np.diff([at("left_thigh"), at("left_shin"), at("left_foot")], axis=0), axis=2).sum(0).mean()
     if leg < 1e-6:

@@ -6,6 +6,7 @@ objects. It gets inert records of the calls that it asks for, and arrays are bui
 
 import io
 import math
+import operator
 import pickle
 import pickletools
 import re
@@ -35,8 +36,66 @@ class Call:
         self.state = state
 
 
+class CheckedFile:
+    """Gives an unpickler only opcodes that a dry run has passed.
+
+    The unpickler allocates what lengths and memo indices ask for, and the dry run holds both to the file's size. It
+    keeps in step with the unpickler, because joblib puts raw bytes between the opcodes.
+    """
+
+    def __init__(self, content: bytes, start: int = 0):
+        self.content, self.at, self.ahead = content, start, io.BytesIO(content)
+        self.ahead.seek(start)
+        self.opcodes = pickletools.genops(self.ahead)  # type: ignore[arg-type]
+
+    def read(self, size: int) -> bytes:
+        while self.ahead.tell() < self.at + size:
+            opcode, argument, _ = next(self.opcodes)
+            if opcode.name.endswith("PUT") and int(argument or 0) > len(self.content):
+                raise ValueError("memo index out of range")
+        self.at += size
+        return self.content[self.at - size : self.at]
+
+    def readline(self) -> bytes:
+        return self.read(self.content.index(b"\n", self.at) + 1 - self.at)
+
+    def read_raw(self, size: int) -> bytes:
+        if self.ahead.tell() != self.at or not 0 <= size <= len(self.content) - self.at:
+            raise ValueError("an array is out of place, or longer than the file")
+        self.at += size
+        return self.ahead.read(size)
+
+
+def joblib_array(file: CheckedFile, state: dict) -> Any:
+    """The array that follows joblib's description of it."""
+    dtype, shape = state["dtype"], state["shape"]
+    if dtype.args[0].startswith("O"):  # a pickle of its own
+        inner = CheckedFile(file.content, file.at)
+        array = PlainUnpickler(inner, encoding="latin-1").load()
+        file.read_raw(inner.at - file.at)
+        return array
+    if state.get("numpy_array_alignment_bytes"):
+        file.read_raw(file.read_raw(1)[0])
+    size = math.prod(map(operator.index, shape[:64])) * as_array(dtype, (0,), False, b"").itemsize
+    return as_array(dtype, shape, state["order"] == "F", file.read_raw(size))
+
+
 class PlainUnpickler(pickle.Unpickler):
+    def __init__(self, file: Any, **options: Any):
+        super().__init__(file, **options)
+        self.file = file
+
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("joblib.numpy_pickle", "NumpyArrayWrapper"):
+            file = self.file
+
+            class Wrapper(Call):
+                name = "joblib"
+
+                def __setstate__(self, state: Any) -> None:
+                    self.state = joblib_array(file, state)
+
+            return Wrapper
         if (module, name) == ("collections", "OrderedDict"):
             return lambda: {}
         if not ALLOWED.fullmatch(f"{module} {name}"):
@@ -67,6 +126,8 @@ def as_array(dtype: Call, shape: tuple[int, ...], fortran: bool, content: Any) -
 
 
 def build(call: Call) -> Any:
+    if call.name == "joblib":
+        return build(call.state) if isinstance(call.state, Call) else call.state
     if call.name == "_reconstruct":
         _, shape, dtype, fortran, content = call.state
         return as_array(dtype, shape, fortran, content)
@@ -100,11 +161,7 @@ def load_plain(content: bytes) -> Any:
         raise KitError(f"the pickle holds a {type(value).__name__}, and only arrays and plain data are allowed")
 
     try:
-        # The unpickler allocates what lengths and memo indices ask for; a dry run holds both to the file's size.
-        for opcode, argument, _ in pickletools.genops(content):
-            if opcode.name.endswith("PUT") and int(argument or 0) > len(content):
-                raise ValueError("memo index out of range")
-        return resolve(PlainUnpickler(io.BytesIO(content), encoding="latin-1").load(), 0)
+        return resolve(PlainUnpickler(CheckedFile(content), encoding="latin-1").load(), 0)
     except KitError:
         raise
     except Exception as error:  # a damaged pickle can raise anything

@@ -7,6 +7,7 @@ import os
 import pickle
 from pathlib import Path
 
+import joblib
 import mujoco
 import numpy as np
 import pytest
@@ -79,7 +80,7 @@ def parent(body):
     return MODEL.body(MODEL.body(body).parentid[0]).name
 
 
-def bvh(qpos=None, order="ZXY", unit=0.01, axes=Y_UP, names=NAMES, rest=None):
+def bvh(qpos=None, order="ZXY", unit=0.01, axes=Y_UP, names=NAMES, rest=None, toes=0.0):
     """`rest` gives bodies a world rotation in the rest pose, which changes the offsets but not the motion."""
     positions, turns = kinematics(limp() if qpos is None else qpos)
     rest = {body: np.eye(3) for body in turns} | (rest or {})
@@ -97,7 +98,10 @@ def bvh(qpos=None, order="ZXY", unit=0.01, axes=Y_UP, names=NAMES, rest=None):
         children = [child for child in BODIES if parent(child) == body]
         for child in children:
             write(child)
-        lines.extend(["}"] if children else ["End Site", "{", "OFFSET 0 0 0", "}", "}"])
+        end = axes @ rest[body] @ [toes * body.endswith("foot"), 0, 0] / unit
+        lines.extend(
+            ["}"] if children else ["End Site", "{", "OFFSET " + " ".join(f"{x:g}" for x in end + 0), "}", "}"]
+        )
 
     write("pelvis")
     rows = [" ".join(f"{value:.6f}" for value in row) for row in np.hstack(columns)]
@@ -133,9 +137,7 @@ def isaaclab(**changes):
         "body_positions": np.stack([positions[body] for body in BODIES], 1) - [0, 0, 0.05],
         "body_rotations": np.stack([Rotation.from_matrix(turns[b]).as_quat(scalar_first=True) for b in BODIES], 1),
     }
-    file = io.BytesIO()
-    np.savez(file, **record | changes)
-    return file.getvalue()
+    return npz(**record | changes)
 
 
 def amp_rsl_rl(qpos=None, names=HINGES, **changes):
@@ -159,7 +161,68 @@ def gmr(qpos=None, **changes):
     return pickle.dumps(record | {"local_body_pos": None} | changes)
 
 
+def dumped(value, **options):
+    file = io.BytesIO()
+    joblib.dump(value, file, **options)
+    return file.getvalue()
+
+
+def npz(**arrays):
+    file = io.BytesIO()
+    np.savez(file, **arrays)
+    return file.getvalue()
+
+
+def by_joblib(qpos=None, **changes):
+    return dumped(pickle.loads(gmr(qpos)) | {"dof_names": np.array(HINGES, object)} | changes)
+
+
+def in_isaac_order(qpos):
+    """The joints' columns, level by level of the humanoid's tree."""
+    levels = "chest right_hip left_hip neck right_shoulder left_shoulder right_knee left_knee right_elbow left_elbow"
+    stems = [*levels.split(), "right_ankle", "left_ankle"]
+    return qpos[:, [7 + i for stem in stems for i, hinge in enumerate(HINGES) if hinge.startswith(stem)]]
+
+
+def legged_lab(qpos=None):
+    qpos = limp() if qpos is None else qpos
+    ends = np.stack([kinematics(qpos)[0][body] for body in ("left_foot", "right_foot", "left_hand")], 1)
+    return gmr(qpos, root_rot=qpos[:, 3:7], dof_pos=in_isaac_order(qpos), loop_mode=0, key_body_pos=ends)
+
+
+def mjlab(qpos=None, **changes):
+    qpos = limp() if qpos is None else qpos
+    positions, turns = kinematics(qpos)
+    record = {
+        "fps": [float(FPS)],
+        "joint_pos": qpos[:, 7:],
+        "body_pos_w": np.stack([positions[body] for body in BODIES], 1),
+        "body_quat_w": np.stack([Rotation.from_matrix(turns[b]).as_quat(scalar_first=True) for b in BODIES], 1),
+    }
+    return npz(**record | changes)
+
+
+def mimickit(qpos=None, loop_mode=0):
+    """For its own humanoid, whose arms rest outstretched."""
+    positions, turns = kinematics(limp() if qpos is None else qpos)
+    for body in (body for body in BODIES if body.endswith("arm")):
+        turns[body] = turns[body] @ Rotation.from_euler("x", 90 if "right" in body else -90, degrees=True).as_matrix()
+    columns = [positions["pelvis"]]
+    for body in (body for body in BODIES if not body.endswith("hand")):
+        vector = Rotation.from_matrix(turns[parent(body)].swapaxes(1, 2) @ turns[body]).as_rotvec()
+        columns.append(vector[:, 1] if body.endswith("shin") else vector[:, 2] if "lower" in body else vector)
+    return pickle.dumps({"loop_mode": loop_mode, "fps": FPS, "frames": np.column_stack(columns)})
+
+
+def table(qpos=None):
+    qpos = limp() if qpos is None else qpos
+    rows = np.c_[qpos[:, :3], qpos[:, [4, 5, 6, 3]], qpos[:, 7:]]
+    return "".join(",".join(f"{value:.6f}" for value in row) + "\n" for row in rows)
+
+
+# By the name that the report gives each.
 WRITERS = {"BVH": bvh, "DeepMimic": deepmimic, "Isaac Lab": isaaclab, "amp-rsl-rl": amp_rsl_rl, "GMR": gmr}
+WRITERS |= {"GMR, 28": by_joblib, "legged_lab": legged_lab, "mjlab": mjlab, "MimicKit": mimickit, "CSV": table}
 
 
 def convert(folder, content, model=MODEL, **options):

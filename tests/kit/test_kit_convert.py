@@ -34,7 +34,7 @@ def assert_is_the_limp(result, atol=0.02):
 
 @pytest.mark.parametrize("name", kit.WRITERS)
 def test_each_format_is_told_by_content_and_gives_the_poses_it_was_written_from(tmp_path, name):
-    result = convert(tmp_path, kit.WRITERS[name]())
+    result = convert(tmp_path, kit.WRITERS[name](), fps=kit.FPS if name == "CSV" else None)
     assert result.notes[0].startswith(f"format: {name}")
     assert_is_the_limp(result)
 
@@ -71,6 +71,36 @@ def test_a_rest_pose_that_is_no_pose_gives_the_same_limbs(tmp_path):
         np.testing.assert_allclose(got[lower] - got[upper], wanted[lower] - wanted[upper], atol=0.01)
 
 
+def test_a_rest_pose_that_is_no_pose_keeps_the_twist_of_torso_and_feet(tmp_path):
+    qpos, twists = limp().copy(), [MODEL.joint(name).qposadr[0] for name in ("chest_z", "left_ankle_z")]
+    qpos[:, twists[1]] = 0.4
+    rest = {body: about("y", 1.5 * (-1) ** index) for index, body in enumerate(kit.BODIES)}
+    result = convert(tmp_path, kit.bvh(qpos, rest=rest, toes=0.15))
+    assert result.qpos[:, twists].mean(0) == pytest.approx([0.3, 0.4], abs=0.04)
+    assert result.errors["torso_degrees"] < 1 and result.errors["feet_degrees"] < 2
+
+
+def test_the_report_gives_the_twist_that_a_plane_loses(tmp_path):
+    qpos = np.tile(MODEL.qpos0, (10, 1))
+    qpos[:, [MODEL.joint(name).qposadr[0] for name in ("chest_z", "left_ankle_z")]] = np.radians([20, -30])
+    for content in (kit.bvh(qpos, toes=0.15), kit.deepmimic(qpos)):
+        assert (
+            "twist: the torso is 20.0 degrees off on average, and the feet 15.0"
+            in convert(tmp_path, content, PLANAR).notes
+        )
+
+
+def test_an_animal_s_skeleton_gets_a_warning(tmp_path):
+    def warned(content):
+        return any("warning" in note and "animal" in note for note in convert(tmp_path, content).notes)
+
+    dog = limp().copy()
+    dog[:, 3:7] = Rotation.from_rotvec([0, 1.5, 0]).as_quat(scalar_first=True)
+    dog[:, [MODEL.joint(name).qposadr[0] for name in kit.HINGES if name.endswith(("hip_y", "shoulder_y"))]] -= 1.5
+    assert warned(kit.bvh(dog)) and warned(kit.bvh(names=kit.NAMES | {"head": "Tail1"}))
+    assert not warned(kit.bvh(names=kit.NAMES | {"head": "Ponytail"}))
+
+
 def test_a_crawl_keeps_its_up_axis_and_the_option_overrides_it(tmp_path):
     qpos = limp().copy()
     qpos[:, 3:7] = Rotation.from_rotvec([0, 1.5, 0]).as_quat(scalar_first=True)
@@ -92,6 +122,27 @@ def test_usual_joint_names_are_recognized(tmp_path, convention):
         usual = CONVENTIONS[convention].format(side=side.title() + "_", s=side[0].upper()).split()
         names |= {f"{side}_{limb}": f"Bip01 {name}" for limb, name in zip(kit.LIMBS, usual, strict=True)}
     assert_is_the_limp(convert(tmp_path, kit.bvh(names=names)))
+
+
+@pytest.mark.parametrize(
+    "usual",
+    [
+        "m_avg_{S}_Hip m_avg_{S}_Knee m_avg_{S}_Ankle m_avg_{S}_Shoulder m_avg_{S}_Elbow m_avg_{S}_Wrist",
+        "{s}ThighBend {s}Shin {s}Foot {s}ShldrBend {s}ForearmBend {s}Hand",
+        "UpperLeg_{S} LowerLeg_{S} Foot_{S} UpperArm_{S} LowerArm_{S} Hand_{S}",
+        "thigh_{s} calf_{s} foot_{s} upperarm_{s} lowerarm_{s} hand_{s}",
+    ],
+)
+@pytest.mark.parametrize("prefix", ["", "rig:"])
+def test_names_as_exporters_write_them_are_recognized_and_an_exact_one_wins(tmp_path, usual, prefix):
+    names = kit.NAMES | {"head": "ik_foot_r"}
+    for side in ("left", "right"):
+        names |= zip(
+            (f"{side}_{limb}" for limb in kit.LIMBS), usual.format(s=side[0], S=side[0].upper()).split(), strict=True
+        )
+    result = convert(tmp_path, kit.bvh(names={body: prefix + name for body, name in names.items()}))
+    limbs = [MODEL.joint(name).qposadr[0] for name in kit.HINGES if "neck" not in name]
+    np.testing.assert_allclose(result.qpos[:, limbs], limp()[:, limbs], atol=0.02)
 
 
 def test_other_joint_names_go_in_a_mapping(tmp_path):
@@ -208,11 +259,9 @@ def test_exponential_maps_become_hinge_angles_on_another_model(tmp_path):
     np.testing.assert_allclose(kit.kinematics(qpos, model)[1]["limb"], wanted, atol=1e-6)
 
 
-def test_degrees_and_the_wrong_quaternion_order_are_named(tmp_path):
+def test_degrees_are_named(tmp_path):
     with pytest.raises(KitError, match=r"a reaches.*degrees"):
         convert(tmp_path, kit.gmr(hop(), dof_pos=np.degrees(hop()[:, 7:])), ROBOT)
-    notes = convert(tmp_path, kit.gmr(hop(), root_rot=hop()[:, 3:7]), ROBOT).notes
-    assert any("quaternions" in note for note in notes)
 
 
 def test_options_that_do_not_apply_are_refused(tmp_path):
@@ -220,6 +269,12 @@ def test_options_that_do_not_apply_are_refused(tmp_path):
         (kit.bvh(), {"model": ROBOT}, "Humanoid2D-v0"),
         (kit.gmr(), {"up": "y"}, "--up"),
         (kit.deepmimic(), {"mapping": {"head": "x"}}, "--mapping"),
+        (kit.gmr(), {"fps": 60}, "--fps.*says 30"),
+        (kit.bvh(), {"fps": 60}, "--fps.*says 30"),
+        (kit.bvh(), {"quaternions": "wxyz"}, "--quaternions"),
+        (kit.mimickit(), {"quaternions": "wxyz", "mapping": dict.fromkeys(kit.HINGES)}, "--quaternions"),
+        (kit.deepmimic(), {"joint_order": "model"}, "--joint-order"),
+        (kit.gmr(), {"joint_order": "model", "mapping": {"chest_x": 0}}, "--joint-order"),
     ]:
         with pytest.raises(KitError, match=message):
             convert(tmp_path, content, **options)
@@ -245,7 +300,14 @@ def test_what_is_known_of_the_real_files_is_detected():
     for name, facts in {
         "cmu/05_20-mb.bvh": ["T-pose", "up axis: y", "CMU units", "1095 frames at 120 fps"],
         "animated_drawings/zombie.bvh": ["up axis: z"],
+        "mimickit/humanoid_walk.pkl": ["NaN throughout", "played 4 times", "1.27 m/s"],
         "isaaclab/humanoid_walk.npz": ["held 2 times", "77 frames at 30 fps", "1.5"],
     }.items():
         notes = json.dumps(convert_motion(sample(name), MODEL).notes)
-        assert all(fact in notes for fact in facts), notes
+        assert all(fact in notes for fact in facts) and "animal" not in notes, notes
+
+
+def test_a_real_dance_whose_rest_pose_is_no_pose_keeps_its_twisted_torso():
+    result = convert_motion(sample("animated_drawings/jesse_dance.bvh"), MODEL)
+    assert np.degrees(result.qpos[:, MODEL.joint("chest_z").qposadr[0]].mean()) == pytest.approx(-23, abs=1)
+    assert result.errors["stance_max"] < 0.2

@@ -10,6 +10,7 @@ import imageio.v2 as imageio
 import kit_samples as kit
 import numpy as np
 import pytest
+from harness import ROOT, finish, start
 from kit_samples import MODEL, PLANAR, limp, sample
 from scipy.spatial.transform import Rotation
 
@@ -91,6 +92,14 @@ def test_convert_writes_a_motion_file_and_reports(folder, capsys):
     assert all(word in report for word in ("BVH", "centimetres", "up axis: y", "limb directions", "stance foot"))
 
 
+def test_convert_takes_what_a_file_does_not_say_from_its_flags(folder):
+    np.savetxt("walk.csv", np.c_[limp()[:, :7], kit.in_isaac_order(limp())], delimiter=",")
+    flags = "--env-id amp_kit:Humanoid3D-v0 --fps 50 --quaternions wxyz --joint-order isaac-lab"
+    main(["convert", "walk.csv", "walk.npz", *flags.split()])
+    assert np.load("walk.npz")["fps"] == 50
+    np.testing.assert_allclose(np.load("walk.npz")["qpos"], limp(), atol=1e-9)
+
+
 def test_convert_finds_an_env_in_the_working_directory(folder):
     (folder / "robot.xml").write_text(kit.ROBOT)
     (folder / "kit_own_robot.py").write_text(
@@ -145,3 +154,20 @@ def test_preview_films_the_clip_and_lists_its_problems(tmp_path):
     assert "floor: right_foot" in result.stdout and result.returncode == 0, result.stderr
     frames = np.array(imageio.mimread(tmp_path / "clip.mp4"), float)
     assert frames.shape == (8, 240, 320, 3) and np.abs(frames[0] - frames[-1]).mean() > 1
+
+
+@needs_opengl
+def test_preview_shows_the_whole_body_though_the_scene_s_extent_is_small(tmp_path):
+    (tmp_path / "pole.xml").write_text(
+        """<mujoco><statistic extent=".35"/><worldbody><body pos="0 0 1"><freejoint/>
+        <geom type="capsule" size="0.1 0.8" rgba="1 0 0 1"/></body></worldbody></mujoco>"""
+    )
+    np.savez(tmp_path / "clip.npz", fps=30, qpos=[[0, 0, 1, 1, 0, 0, 0]] * 3)
+    (tmp_path / "pole.py").write_text(
+        "import gymnasium as gym\n"
+        "from gymnasium.envs.mujoco import MujocoEnv\n"
+        "gym.register('Pole-v0', lambda: MujocoEnv('./pole.xml', 10, None))\n"
+    )
+    finish(start(["-m", "amp_kit", "preview", "clip.npz", "--env-id", "pole:Pole-v0"], path=ROOT))
+    rows = np.flatnonzero((imageio.mimread(tmp_path / "clip.mp4")[0][..., 0] > 40).any(1))
+    assert 0 < rows[0] < 60 and 180 < rows[-1] < 239
