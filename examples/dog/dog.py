@@ -20,7 +20,7 @@ class Dog(MujocoEnv):
         self.init_qpos[7:] = self.model.actuator_ctrlrange.mean(axis=1)  # standing, in the middle of each range
 
     def _get_obs(self) -> np.ndarray:
-        """Read from the simulator's state alone: ppo_amp.py calls it after putting the body in a pose of the clip."""
+        """Read from the simulator, not from a copy: ppo_amp.py may have put the body in a pose of the clip."""
         return np.concatenate([self.data.qpos[2:], self.data.qvel])
 
     def reset_model(self) -> np.ndarray:
