@@ -71,7 +71,7 @@ def joblib_array(file: CheckedFile, state: dict) -> Any:
     dtype, shape = state["dtype"], state["shape"]
     if dtype.args[0].startswith("O"):  # a pickle of its own
         inner = CheckedFile(file.content, file.at)
-        array = PlainUnpickler(inner, encoding="latin-1").load()
+        array = CheckedUnpickler(inner).load()
         file.read_raw(inner.at - file.at)
         return array
     if state.get("numpy_array_alignment_bytes"):
@@ -81,26 +81,33 @@ def joblib_array(file: CheckedFile, state: dict) -> Any:
 
 
 class PlainUnpickler(pickle.Unpickler):
-    def __init__(self, file: Any, **options: Any):
-        super().__init__(file, **options)
-        self.file = file
-
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("joblib.numpy_pickle", "NumpyArrayWrapper"):
-            file = self.file
-
-            class Wrapper(Call):
-                name = "joblib"
-
-                def __setstate__(self, state: Any) -> None:
-                    self.state = joblib_array(file, state)
-
-            return Wrapper
         if (module, name) == ("collections", "OrderedDict"):
             return lambda: {}
         if not ALLOWED.fullmatch(f"{module} {name}"):
             raise KitError(f"the pickle asks for {module}.{name}, and only arrays and plain data are allowed")
         return type(name, (Call,), {"name": name})
+
+
+class CheckedUnpickler(PlainUnpickler):
+    """Reads from a checked file, and knows joblib's arrays too."""
+
+    def __init__(self, file: CheckedFile):
+        super().__init__(file, encoding="latin-1")
+        self.file = file
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) != ("joblib.numpy_pickle", "NumpyArrayWrapper"):
+            return super().find_class(module, name)
+        file = self.file
+
+        class Wrapper(Call):
+            name = "joblib"
+
+            def __setstate__(self, state: Any) -> None:
+                self.state = joblib_array(file, state)
+
+        return Wrapper
 
 
 def as_bytes(value: Any) -> bytes:
@@ -161,7 +168,7 @@ def load_plain(content: bytes) -> Any:
         raise KitError(f"the pickle holds a {type(value).__name__}, and only arrays and plain data are allowed")
 
     try:
-        return resolve(PlainUnpickler(CheckedFile(content), encoding="latin-1").load(), 0)
+        return resolve(CheckedUnpickler(CheckedFile(content)).load(), 0)
     except KitError:
         raise
     except Exception as error:  # a damaged pickle can raise anything
