@@ -10,14 +10,17 @@
     python ppo_continuous.py --env-id HalfCheetah-v5 --target-kl 0.02
     python ppo_continuous.py --checkpoint runs/NAME/best.pt --evaluate --capture-video --export policy.onnx
 
+Read `train`, then on down: envs, normalization, `Agent`, `collect_rollout`, `compute_gae`, `ppo_loss`, `update`, the
+learning rate and the metrics. That is all of PPO. Below the banner "THE FOLD" is plumbing, which you can skip.
+
 Shapes: T steps, N envs, B = T * N samples, M samples in a minibatch, A actions, D observed numbers.
 """
 
+import ast
 import contextlib
 import copy
 import dataclasses
 import functools
-import importlib
 import importlib.util
 import io
 import itertools
@@ -28,6 +31,7 @@ import operator
 import os
 import random
 import re
+import shlex
 import signal
 import sys
 import threading
@@ -48,9 +52,8 @@ import tyro
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from tqdm import tqdm
-
-# ---------------------------------------------------- Arguments -----------------------------------------------------
 
 
 @dataclasses.dataclass
@@ -106,9 +109,435 @@ class Args:
     activation: Literal["tanh", "relu", "elu", "silu"] = "elu"  # the hidden layers' nonlinearity
     init_std: float = 0.4  # the policy's deviation at the start, where the action bounds are -1 and 1
 
+    env_wrappers: str = "{}"  # a JSON object of wrappers and their arguments: Gymnasium's by name, or module:Wrapper
+    eval_sample: bool = False  # evaluate with sampled actions, not the mean
+    watch: bool = False  # with --evaluate: show one env in a window, at real speed
+    check: bool = False  # only check the flags and the env, and write nothing
+
     @property
     def batch_size(self) -> int:
         return self.num_envs * self.num_steps
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, or go on training, and return what summary.json holds."""
+    check_args(args)
+    device = set_up_torch(args)
+    with contextlib.closing(make_envs(args, args.num_envs)) as envs:
+        _check_env(envs, args)
+        agent = Agent(envs.layout, envs.action_space, args).to(device)
+        optimizer = torch.optim.Adam(parameter_groups(agent), args.learning_rate, eps=1e-5, fused=True)
+        scale_rewards = RewardScaler(args.gamma, args.norm_reward).to(device)
+        parts = {"agent": agent, "optimizer": optimizer, "reward_scaler": scale_rewards}  # saved, and resumed
+
+        with _open_run(args, parts, envs) as run:
+            envs.reset(derive_seed(args.seed, 0, run.num_updates))
+            episodes, primed = Episodes(), run.num_updates > 0
+            while run.has_budget:
+                with run.collecting():  # a signal or an error in here finds the learner whole, and saves it
+                    rollout = collect_rollout(agent, envs, draw_noise(agent, args.num_steps, args.num_envs))
+                    run.check(rollout)
+                metrics = rollout_metrics(rollout, episodes, envs)
+                rewards = scale_rewards(rollout.rewards, rollout.done)
+                if not primed:  # the very first rollout only fills the normalizers
+                    agent.update_normalizers(rollout.obs)
+                    primed = True
+                    continue
+
+                batch = make_batch(agent, rollout, rewards, args)
+                set_learning_rates(optimizer, run.last_update, run.global_step, args)
+                metrics |= update(agent, optimizer, batch, args, run.last_update)
+                agent.update_normalizers(rollout.obs)  # only now, so that the update's first ratio was 1
+
+                run.count_and_log(metrics)
+                run.evaluate_if_due()
+                run.save_if_due()
+    return run.summary
+
+
+# ------------------------------------------ Envs, normalization and networks ------------------------------------------
+
+
+def make_envs(args: Args, num_envs: int, **extra: Any) -> "Envs":
+    """N envs as one, with `obs` (N, D) and `step(actions) -> Step`. `extra` goes to the form that renders."""
+    return (None if extra else make_vector_envs(args, num_envs)) or make_single_envs(args, num_envs, **extra)
+
+
+class Step(NamedTuple):
+    """A real transition of every env, never a reset step. Afterwards `envs.obs` is what to act on next."""
+
+    final_obs: Tensor  # (N, D) where the action led, before any reset
+    reward: Tensor  # (N,)
+    terminated: Tensor  # (N,)
+    truncated: Tensor  # (N,)
+    success: Tensor  # (N,) NaN where the env does not say
+
+
+CLIP = 10.0  # normalized observations and scaled rewards stay within this
+MIN_STD, MAX_STD = 1e-4, 10.0  # the policy's deviation stays within these, whatever the entropy bonus wants
+
+
+def moments(x: Tensor) -> tuple[int, Tensor, Tensor]:
+    """Count, mean and variance of the rows of x."""
+    mean = x.mean(0)
+    return len(x), mean, (x - mean).square().mean(0)
+
+
+class RunningNorm(nn.Module):
+    """Standardizes by the mean and variance of all that `update` has been shown, but for a simulator's spikes."""
+
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+
+    def __init__(self, size: int, enabled: bool = True, least_spike: float = 0.0) -> None:
+        super().__init__()
+        self.enabled, self.least_spike = enabled, least_spike
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("var", torch.ones(size))
+        self.register_buffer("count", torch.tensor(0))
+
+    def scale(self) -> Tensor:
+        """1 / deviation. An input that never varied has none, and is measured against its own size."""
+        size = 1 + self.mean.abs()
+        return torch.where(self.var > (1e-6 * size).square(), (self.var + 1e-8).rsqrt(), 1 / size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) * self.scale()).clamp(-CLIP, CLIP) if self.enabled else x
+
+    def without_spikes(self, x: Tensor) -> Tensor:
+        return _without_spikes(x, least=(_SPIKE / self.scale()).clamp(min=self.least_spike))
+
+    def update(self, x: Tensor) -> None:
+        count, mean, var = moments(self.without_spikes(x).reshape(-1, len(self.mean)))
+        self.count += count
+        share, delta = count / self.count, mean - self.mean  # Chan's formula for merging two samples
+        self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * delta.square())
+        self.mean += share * delta
+
+
+def running_sum(x: Tensor, done: Tensor, carry: Tensor | float, gamma: float = 1.0) -> tuple[Tensor, Tensor]:
+    """Each episode's discounted sum of x so far, at every step, and what to carry into the next rollout."""
+    sums, keep = [x[0] + carry], gamma * ~done
+    for x_t, keep_t in zip(x[1:], keep, strict=False):
+        sums.append(torch.addcmul(x_t, keep_t, sums[-1]))
+    return torch.stack(sums), keep[-1] * sums[-1]
+
+
+class RewardScaler(nn.Module):
+    """Divides rewards by the running deviation of the discounted return. It does not shift them: signs matter."""
+
+    def __init__(self, gamma: float, enabled: bool = True) -> None:
+        super().__init__()
+        self.gamma, self.norm = gamma, RunningNorm(1, enabled, least_spike=_LARGEST_BONUS)
+        self.carry: Tensor | float = 0.0
+
+    def forward(self, rewards: Tensor, done: Tensor) -> Tensor:
+        if not self.norm.enabled:
+            return rewards
+        self.returns, self.carry = running_sum(self.norm.without_spikes(rewards), done, self.carry, self.gamma)
+        self.norm.update(self.returns)
+        return (rewards * (self.norm.var + 1e-8).rsqrt()).clamp(-CLIP, CLIP)
+
+
+def mlp(sizes: Sequence[int], activation: str, last_gain: float) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
+        linear = nn.Linear(inputs, outputs)
+        nn.init.orthogonal_(linear.weight, last_gain if i == len(sizes) - 2 else math.sqrt(2))
+        nn.init.zeros_(linear.bias)
+        layers += [linear, {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}[activation]()]
+    return nn.Sequential(*layers[:-1])
+
+
+class Agent(nn.Module):
+    """A Gaussian actor and a critic, each with its own normalizer. Calling it gives the deployed policy."""
+
+    center: Tensor  # (A,) like the next three: the env's actions are center + scale * ours, within low and high
+    scale: Tensor
+    low: Tensor
+    high: Tensor
+    bounded: Tensor  # (A,) 1 where the env has bounds
+
+    def __init__(self, layout: "Layout", action_space: Any, args: Args) -> None:
+        super().__init__()
+        self.layout, self.action_space, self.action_shape = layout, action_space, action_space.shape
+        for name, value in _box_bounds(action_space, args).items():
+            self.register_buffer(name, value, persistent=False)
+        self.num_actions = gym.spaces.flatdim(action_space)
+        actor_size, critic_size = (sum(layout.groups[group].values()) for group in ("actor", "critic"))
+        self.actor_norm = RunningNorm(actor_size, args.norm_obs)
+        self.critic_norm = RunningNorm(critic_size, args.norm_obs)
+        self.actor = mlp([actor_size, *args.hidden_sizes, self.num_actions], args.activation, last_gain=0.01)
+        self.critic = mlp([critic_size, *args.hidden_sizes, 1], args.activation, last_gain=1.0)
+        self.log_std = nn.Parameter(torch.full((self.num_actions,), math.log(args.init_std)))
+
+    def policy(self, actor_obs: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the log-deviation of the actions, for normalized observations."""
+        return self.actor(actor_obs), self.log_std
+
+    def to_env(self, actions: Tensor) -> Tensor:
+        """From [-1, 1] to the env's bounds, clipped. Unbounded dimensions pass through."""
+        return torch.addcmul(self.center, self.scale, actions).clamp(self.low, self.high).view(-1, *self.action_shape)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        mean, _ = self.policy(self.actor_norm(obs))
+        return self.to_env(mean)
+
+    def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+        """The env's action, then the sample that it was clipped from and that sample's distribution."""
+        mean, log_std = self.policy(self.actor_norm(self.layout.select(obs, "actor")))
+        action = mean + noise * log_std.exp()
+        return self.to_env(action.nan_to_num()), action, mean, log_std.expand_as(mean)  # a NaN is ours to report
+
+    def set_std(self, std: float) -> None:
+        self.log_std.data.fill_(math.log(std))
+
+    def update_normalizers(self, obs: Tensor) -> None:
+        self.actor_norm.update(self.layout.select(obs, "actor"))
+        self.critic_norm.update(self.layout.select(obs, "critic"))
+
+
+def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    return (-0.5 * ((actions - mean) * (-log_std).exp()).square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+def gaussian_kl(mean_old: Tensor, log_std_old: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    """The exact KL(old, new) of diagonal Gaussians, summed over the last dimension."""
+    log_var_ratio = 2 * (log_std_old - log_std)
+    return 0.5 * (log_var_ratio.expm1() - log_var_ratio + ((mean - mean_old) * (-log_std).exp()).square()).sum(-1)
+
+
+# -------------------------------------------------- Rollout and GAE ---------------------------------------------------
+
+
+class Rollout(NamedTuple):
+    obs: Tensor  # (T, N, D) raw, with the columns of every group
+    actions: Tensor  # (T, N, A) as sampled, before mapping and clipping
+    means: Tensor  # (T, N, A)
+    log_stds: Tensor  # (T, N, A)
+    final_obs: Tensor  # (T, N, D); this and the rest as in Step
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    success: Tensor
+
+    @property
+    def done(self) -> Tensor:
+        return self.terminated | self.truncated
+
+
+def draw_noise(agent: Agent, num_steps: int, num_envs: int) -> Tensor:
+    return torch.randn(num_steps, num_envs, agent.num_actions, device=_device(agent))
+
+
+@torch.no_grad()
+def collect_rollout(agent: Agent, envs: "Envs", noise: Tensor, act: Callable | None = None) -> Rollout:
+    """One step for each row of `noise` (T, N, A). Values and log-probabilities wait, to be computed all at once."""
+    sample, steps = _sampler(agent, act) if act else agent.sample, []
+    for noise_t in noise:
+        obs = envs.obs.to(noise.device)
+        env_action, action, mean, log_std = sample(obs, noise_t)
+        step = envs.step(env_action)._asdict()
+        steps.append(Rollout(obs=obs, actions=action, means=mean, log_stds=log_std, rewards=step.pop("reward"), **step))
+    return Rollout(*(torch.stack(column).to(noise.device) for column in zip(*steps, strict=True)))
+
+
+def compute_gae(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> tuple[Tensor, Tensor]:
+    """Advantages and returns, all (T, N). `next_values` are those of the observations before any reset.
+
+    A timeout is not the end of the world, so only termination drops the next value. Either one cuts the trace.
+    """
+    deltas = rewards + gamma * torch.where(terminated.bool(), 0, next_values) - values
+    decays = gamma * gae_lambda * ~(terminated.bool() | truncated.bool())
+    advantages, following = torch.empty_like(deltas), torch.zeros_like(deltas[0])
+    for t in reversed(range(len(deltas))):
+        advantages[t] = following = torch.addcmul(deltas[t], decays[t], following)  # delta_t + decay_t * A_{t+1}
+    return advantages, advantages + values
+
+
+class Batch(NamedTuple):
+    """B samples, or M of them. Observations are normalized: the normalizers stand still until after the update."""
+
+    actor_obs: Tensor
+    critic_obs: Tensor
+    actions: Tensor
+    means: Tensor
+    log_stds: Tensor
+    log_probs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+@torch.no_grad()
+def make_batch(agent: Agent, rollout: Rollout, rewards: Tensor, args: Args) -> Batch:
+    critic_obs = agent.critic_norm(agent.layout.select(rollout.obs, "critic"))
+    values = agent.critic(critic_obs).squeeze(-1)
+    next_values, unseen = values.roll(-1, 0), rollout.done  # the next row's value, unless a reset or the end is between
+    unseen[-1] = True
+    final_obs = agent.critic_norm(agent.layout.select(rollout.final_obs[unseen], "critic"))
+    next_values[unseen] = agent.critic(final_obs).squeeze(-1)
+    advantages, returns = compute_gae(
+        rewards, values, next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
+    )
+    batch = Batch(
+        actor_obs=agent.actor_norm(agent.layout.select(rollout.obs, "actor")),
+        critic_obs=critic_obs,
+        actions=rollout.actions,
+        means=rollout.means,
+        log_stds=rollout.log_stds,
+        log_probs=gaussian_log_prob(rollout.actions, rollout.means, rollout.log_stds),
+        values=values,
+        advantages=advantages,
+        returns=returns,
+    )
+    return Batch(*(x.flatten(0, 1) for x in batch))  # (T, N, ...) -> (B, ...)
+
+
+# -------------------------------------------------- Loss and update ---------------------------------------------------
+
+
+def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss of one minibatch, and what was measured on it. All of that is logged under losses/."""
+    mean, log_std = agent.policy(batch.actor_obs)
+    values = agent.critic(batch.critic_obs).squeeze(-1)
+    log_ratio = gaussian_log_prob(batch.actions, mean, log_std) - batch.log_probs
+    ratio = log_ratio.exp()
+
+    advantages = batch.advantages
+    if args.norm_adv:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -torch.min(advantages * ratio, advantages * clipped_ratio).mean()
+
+    value_error = (values - batch.returns).square()
+    if args.clip_vloss:
+        clipped_values = values.clamp(batch.values - args.clip_coef, batch.values + args.clip_coef)
+        value_error = torch.max(value_error, (clipped_values - batch.returns).square())
+    value_loss = 0.5 * value_error.mean()
+
+    entropy = (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1).mean()
+    # Far outside the bounds every sample clips to the same action, and nothing else would bring the mean back.
+    bound_loss = (agent.bounded * (mean.abs() - 1).relu().square()).sum(-1).mean()
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy + args.bound_coef * bound_loss
+
+    with torch.no_grad():
+        approx_kl = (ratio - 1 - log_ratio).mean()  # `update` stops on this one
+        kl = gaussian_kl(batch.means, batch.log_stds, mean, log_std).mean()  # and the learning rate follows this one
+        logged = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy, bound_loss=bound_loss)
+        logged |= dict(old_approx_kl=-log_ratio.mean(), clipfrac=(ratio != clipped_ratio).float().mean())
+    return loss, dict(approx_kl=approx_kl, mean_kl_divergence=kl) | {name: x.detach() for name, x in logged.items()}
+
+
+@dataclasses.dataclass
+class LastUpdate:
+    """What `update` leaves for the next learning rate to follow."""
+
+    kl: float | None = None  # the exact KL at the last minibatch
+    stopped_at: float | None = None  # the share of the epochs that was done when --target-kl stopped them
+    mostly_rejected: bool = False  # whether most gradients were not finite
+
+
+def update(agent: Agent, optimizer: Any, batch: Batch, args: Args, last: LastUpdate | None = None) -> dict[str, float]:
+    """Epochs of minibatch steps, until they run out or the policy has moved too far."""
+    scales, measured, stopped_at = lr_scales(agent, args), [], None
+    for epoch in range(args.update_epochs):
+        order = torch.randperm(len(batch.actions), device=batch.actions.device)
+        for i, indices in enumerate(order.tensor_split(args.num_minibatches)):
+            loss, metrics = ppo_loss(agent, Batch(*(x[indices] for x in batch)), args)
+            measured.append(metrics)
+            approx_kl, kl = metrics["approx_kl"], metrics["mean_kl_divergence"]
+            if args.target_kl is not None and approx_kl > args.target_kl:
+                stopped_at = (epoch + i / args.num_minibatches) / args.update_epochs
+                break  # before the step: the policy is already too far from the one that made the data
+            optimizer.zero_grad()
+            loss.backward()
+            metrics["grad_norm"] = grad_norm = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+            if grad_norm.isfinite():
+                scaled_step(optimizer, scales)
+        else:
+            continue  # no minibatch stopped, so on to the next epoch
+        break  # one did, which ends the epochs too
+    agent.log_std.data.clamp_(math.log(MIN_STD), math.log(MAX_STD))
+    if last is not None:
+        last.kl, last.stopped_at, last.mostly_rejected = float(kl), stopped_at, _mostly_rejected(measured)
+    return update_metrics(measured, batch, args)
+
+
+# ------------------------------------------------- The learning rate --------------------------------------------------
+
+
+def parameter_groups(agent: Agent) -> list[dict[str, Any]]:
+    """The actor's weights and the critic's, which learn at different rates."""
+    actor = [weight for name, weight in agent.named_parameters() if not name.startswith("critic.")]
+    return [{"params": actor}, {"params": list(agent.critic.parameters())}]
+
+
+def set_learning_rates(optimizer: Any, last: LastUpdate, global_step: int, args: Args) -> None:
+    """The KL says nothing about the critic, so only the actor's rate follows it."""
+    left = 1 - global_step / (args.total_timesteps // args.batch_size * args.batch_size) if args.anneal_lr else 1
+    actor, critic = optimizer.param_groups
+    critic["lr"] = args.learning_rate * left
+    if args.desired_kl is None:
+        actor["lr"] = critic["lr"]
+    elif last.kl is not None:
+        actor["lr"] = adapt_lr(actor["lr"], last.kl, args.desired_kl * left, last.stopped_at)
+
+
+def adapt_lr(lr: float, kl: float, desired_kl: float, stopped_at: float | None = None) -> float:
+    """A stop caps the KL that we see, so an early one counts as too high and no stopped update raises the rate."""
+    if kl > 2 * desired_kl or (stopped_at is not None and stopped_at < 0.5):
+        lr /= 1.5
+    elif kl < desired_kl / 2 and stopped_at is None:
+        lr *= 1.5
+    return min(max(lr, 1e-5), 1e-2)
+
+
+def lr_scales(agent: Agent, args: Args) -> dict[Tensor, float]:
+    """The fraction of the actor's rate at which each of its weight matrices (outputs, inputs) learns.
+
+    Adam moves all weights about equally far, so a layer's output moves in proportion to its inputs. At one rate for
+    all, a wide or a sharply narrowing layer uses up the update's KL and leaves the others little. 64 and 3 are tuned.
+    """
+    matrices = [weight for weight in agent.actor.parameters() if weight.ndim == 2 and args.scale_lr]
+    return {weight: min(weight.shape[1], 64, 3 * weight.shape[0]) / weight.shape[1] for weight in matrices}
+
+
+@torch.no_grad()
+def scaled_step(optimizer: torch.optim.Optimizer, scales: dict[Tensor, float]) -> None:
+    """A step is proportional to its rate, so keeping part of a weight's step is the same as a lower rate."""
+    before = {weight: weight.clone() for weight in scales}
+    optimizer.step()
+    for weight, scale in scales.items():
+        weight.lerp_(before[weight], 1 - scale)
+
+
+def rollout_metrics(rollout: Rollout, episodes: "Episodes", envs: "Envs") -> dict[str, float]:
+    """Raw rewards, the episodes that ended, and whatever the env put in info["log"]."""
+    means = {"charts/reward_per_step": rollout.rewards.mean(), "charts/action_std": rollout.log_stds.exp().mean()}
+    return {tag: x.item() for tag, x in means.items()} | episode_means(episodes.finished(rollout)) | envs.log.means()
+
+
+# ====================================================== THE FOLD ======================================================
+# A change to the algorithm needs nothing from here on. This is all that the plumbing knows of the agent: calling it
+# gives the deployed action, and `sample(...)[0]` a noisy one; it is a Module with `layout` and `action_space`; and
+# `set_std` serves a run that goes on with another --init-std.
+
+# -------------------------------------------------- Plumbing: flags ---------------------------------------------------
+
+NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs", "disc_loss", "disc_hidden_sizes")  # the weights need these
+RUN_FLAGS = ("env_id", "env_backend", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward", "motions")
+# What a flag is worth to a run, or a script, that lacks it.
+_ABSENT = {"scale_lr": False, "env_wrappers": "{}", "env_backend": "gymnasium", "style_weight": 0}
 
 
 class UserError(Exception):
@@ -125,12 +554,19 @@ def flag(name: str, value: Any) -> str:
 
 def require(args: Args, names: str, holds: Callable[[Any], bool], wanted: str) -> None:
     for name in names.split():
-        if (value := getattr(args, name)) is not None and not holds(value):
+        if (value := getattr(args, name, None)) is not None and not holds(value):
             raise UserError(f"{flag(name, value)} will not do: it must be {wanted}.")
 
 
+def _is_json_object(text: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return isinstance(json.loads(text), dict)
+    return False
+
+
 def check_args(args: Args) -> None:
-    require(args, "num_envs num_steps num_minibatches update_epochs", lambda x: x >= 1, "1 or more")
+    require(args, "num_envs num_steps num_minibatches update_epochs", lambda x: 1 <= x <= 2**20, "from 1 to 1,048,576")
+    require(args, "num_steps", lambda _: args.batch_size <= 2**27, "at most 2^27 samples an update, over all envs")
     require(args, "save_interval eval_interval eval_episodes", lambda x: x >= 0, "0 or more")
     require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 2^32 - 1")
     require(args, "learning_rate vf_coef bound_coef", lambda x: 0 <= x < math.inf, "a number, 0 or more")
@@ -139,17 +575,36 @@ def check_args(args: Args) -> None:
     require(args, "ent_coef", math.isfinite, "a finite number")
     require(args, "gamma gae_lambda", lambda x: 0 <= x <= 1, "from 0 to 1")
     require(args, "init_std", lambda x: MIN_STD <= x <= MAX_STD, f"from {MIN_STD} to {MAX_STD}")
-    require(args, "hidden_sizes", lambda x: all(width >= 1 for width in x), "widths of 1 or more")
+    require(args, "hidden_sizes disc_hidden_sizes", lambda x: all(1 <= n <= 2**14 for n in x), "widths of 1 to 16,384")
     batch = f"{args.batch_size} samples (--num-envs x --num-steps)"
     require(args, "num_minibatches", lambda x: 2 * x <= args.batch_size, f"at most half of an update's {batch}")
     require(args, "total_timesteps", lambda x: x >= args.batch_size, f"at least one update of {batch}")
     require(args, "evaluate", lambda x: not x or bool(args.checkpoint), "given with --checkpoint FILE")
+    require(args, "watch", lambda x: not x or args.evaluate and args.eval_episodes > 0, "given with --evaluate")
     require(args, "keep_checkpoints", lambda x: not x or args.save_model, "given without --no-save-model")
     require(args, "export", lambda x: not (Path(x).is_dir() or x.endswith(".pt")), "a file name such as policy.onnx")
-    try:
-        dict(**json.loads(args.env_kwargs))
-    except (ValueError, TypeError):
-        raise UserError(f"""--env-kwargs {args.env_kwargs} must be a JSON object, such as '{{"g": 9.8}}'.""") from None
+    require(args, "env_kwargs", _is_json_object, """a JSON object, such as '{"g": 9.8}'""")
+    require(args, "env_wrappers", _is_json_object, """a JSON object, such as '{"RepeatAction": {"num_repeats": 2}}'""")
+
+
+def _respell(argv: Sequence[str]) -> Iterator[str]:
+    """Flags as W&B's agent and people write them (--norm_adv=False, [256, 256], 1e6), in tyro's spelling."""
+    kinds = {field.name: str(field.type) for field in dataclasses.fields(Args)}
+    starts = [i for i, word in enumerate(argv) if i == 0 or word.startswith("--")]
+    for words in (argv[start:end] for start, end in itertools.pairwise([*starts, len(argv)])):
+        option, text = re.split("[= ]", " ".join(words) + " ", maxsplit=1)
+        name, text = option[2:].replace("-", "_"), text.strip()
+        with contextlib.suppress(KeyError, ValueError, SyntaxError, TypeError):  # then tyro has the last word
+            kind, value = kinds[name], ast.literal_eval(text.title() if text.isalpha() else text)
+            if "bool" in kind and value in (True, False):
+                words = [flag(name, bool(value))]
+            elif "tuple" in kind and isinstance(value, list | tuple):
+                words = [option, *map(str, value)]
+            elif "int" in kind and isinstance(value, float) and value.is_integer():
+                words = [option, str(int(value))]
+            elif "None" in kind and value is None or isinstance(value, dict) and not _is_json_object(text):
+                words = [option, "None" if value is None else json.dumps(value)]
+        yield from words
 
 
 def starting_point(args: Args) -> Path:
@@ -158,18 +613,35 @@ def starting_point(args: Args) -> Path:
     return latest if args.run_dir and latest.exists() and not args.evaluate else Path(str(args.checkpoint))
 
 
+def _read_summary(folder: str | Path) -> dict[str, Any]:
+    """A run's summary.json, if it has one, with its flags as they were before JSON dropped tuples and infinity."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        summary = json.loads(Path(folder, "summary.json").read_bytes())
+        for name, x in summary["args"].items():
+            infinite = x is None and Args.__annotations__.get(name) is float
+            summary["args"][name] = tuple(x) if isinstance(x, list) else math.inf if infinite else x
+        return summary | {"args": {"scale_lr": False} | summary["args"]}
+    return {}
+
+
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """Typed flags win over those saved in --checkpoint, and those over the defaults."""
-    args = tyro.cli(Args, args=argv)
-    if args.checkpoint is None:
+    """Typed flags win over those of the run in --run-dir or --checkpoint, and those over the defaults."""
+    words = list(_respell(sys.argv[1:] if argv is None else argv))
+    args, own = tyro.cli(Args, args=words), "run_dir|evaluate|watch|check"
+    if args.run_dir and not args.evaluate and (latest := Path(args.run_dir, "latest.pt")).exists():
+        saved = load_checkpoint(latest)["args"]
+    elif args.checkpoint:  # a new run, with an output of its own
+        saved = load_checkpoint(args.checkpoint)["args"]
+        own += "|exp_name|save_model|keep_checkpoints|checkpoint|export|capture_video|track|cuda|wandb.*"
+    elif args.run_dir and not args.evaluate and _read_summary(args.run_dir).get("status", "failed") != "failed":
+        saved = _read_summary(args.run_dir)["args"]
+    else:
         return args
-    output = "exp_name run_dir save_model keep_checkpoints checkpoint evaluate export capture_video track cuda".split()
-    saved = load_checkpoint(starting_point(args))["args"]
-    for name, plain in (("env_backend", "gymnasium"), ("style_weight", 0)):
-        if name not in vars(args) and saved.get(name, plain) != plain:
+    for name in saved.keys() & _ABSENT.keys() - vars(args).keys():
+        if saved[name] != _ABSENT[name]:
             warnings.warn(f"The checkpoint has {flag(name, saved[name])}, which this script lacks.", stacklevel=1)
-    defaults = {k: v for k, v in saved.items() if k in vars(args) and k not in output and not k.startswith("wandb")}
-    return tyro.cli(Args, args=argv, default=Args(**defaults))
+    defaults = {name: x for name, x in saved.items() if name in vars(args) and not re.fullmatch(own, name)}
+    return tyro.cli(Args, args=words, default=Args(**defaults))
 
 
 def derive_seed(*numbers: int) -> int:
@@ -192,7 +664,11 @@ def set_up_torch(args: Args) -> torch.device:
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
 
-# --------------------------------------------------- Environments ---------------------------------------------------
+def _device(agent: nn.Module) -> torch.device:
+    return next(agent.parameters()).device
+
+
+# --------------------------------------------------- Plumbing: envs ---------------------------------------------------
 
 
 def leaves(space: gym.Space, path: tuple = ()) -> dict[str, tuple[tuple, gym.Space]]:
@@ -249,21 +725,26 @@ class Layout:
     def select(self, obs: Tensor, group: str) -> Tensor:
         return obs[..., self.columns[group]]
 
+    def _fit(self, values: Any, columns: slice) -> Any:
+        if (size := values.shape[-1]) != (declared := columns.stop - columns.start):  # else it might be broadcast
+            raise UserError(f"Observation '{self.keys[columns.start]}' has size {size}, but its space has {declared}.")
+        return values
+
     def write(self, row: np.ndarray, obs: Any) -> None:
         """Copy one env's observation into `row`. Discrete parts become one-hot."""
         for path, leaf, columns in self.parts:
             value = functools.reduce(operator.getitem, path, obs)
             is_box = type(leaf) is gym.spaces.Box  # the usual case, which gym.spaces.flatten is slow at
-            row[columns] = np.asarray(value).ravel() if is_box else gym.spaces.flatten(leaf, value)
+            row[columns] = self._fit(np.asarray(value).ravel() if is_box else gym.spaces.flatten(leaf, value), columns)
 
     def flatten(self, obs: Any) -> Tensor:
         """Copy a vector env's observation into an (N, D) tensor, on the device where it is."""
         parts = []
-        for path, leaf, _ in self.parts:
+        for path, leaf, columns in self.parts:
             values = functools.reduce(operator.getitem, path, obs)
             if not isinstance(leaf, gym.spaces.Box):
                 values = np.array([gym.spaces.flatten(leaf, value) for value in values])
-            parts.append(torch.as_tensor(values, dtype=torch.float32).reshape(len(values), -1))
+            parts.append(self._fit(torch.as_tensor(values, dtype=torch.float32).reshape(len(values), -1), columns))
         return torch.cat(parts, dim=1)
 
     def torch_device(self, obs: Any) -> torch.device | None:
@@ -272,14 +753,24 @@ class Layout:
         return value.device if isinstance(value, Tensor) else None
 
 
-class Step(NamedTuple):
-    """A real transition of every env, never a reset step. Afterwards `envs.obs` is what to act on next."""
+class _EnvLog(dict[str, tuple[Any, Any]]):
+    """The sum and the count of each number that envs have put in info["log"]."""
 
-    final_obs: Tensor  # (N, D) where the action led, before any reset
-    reward: Tensor  # (N,)
-    terminated: Tensor  # (N,)
-    truncated: Tensor  # (N,)
-    success: Tensor  # (N,) NaN where the env does not say
+    def add(self, key: str, total: Any, count: Any) -> None:
+        before = self.get(key, (0.0, 0))
+        self[key] = before[0] + total, before[1] + count
+
+    def read(self, log: Any) -> None:
+        for key, value in log.items() if isinstance(log, dict) else ():
+            if isinstance(value, np.ndarray) and f"_{key}" in log:  # Gymnasium's mask of the envs that gave one
+                value = value[log[f"_{key}"]]
+            with contextlib.suppress(TypeError):  # it is no number
+                if not str(key).startswith("_"):
+                    self.add(key, *(value.sum(), math.prod(value.shape)) if hasattr(value, "sum") else (value, 1))
+
+    def means(self) -> dict[str, float]:
+        """Since the last call."""
+        return {f"env/{key}": float(total) / n for key in list(self) for total, n in [self.pop(key)] if n}
 
 
 def success_of(info: dict) -> Any:
@@ -290,7 +781,7 @@ class SingleEnvs:
     """Ordinary envs, stepped in turn and reset as they end."""
 
     def __init__(self, envs: list[gym.Env], layout: Layout) -> None:
-        self.envs, self.layout, self.num_envs = envs, layout, len(envs)
+        self.envs, self.layout, self.num_envs, self.log = envs, layout, len(envs), _EnvLog()
         self.env: Any = envs[0]  # speaks for all
         self.action_space: Any = self.env.action_space
 
@@ -306,9 +797,11 @@ class SingleEnvs:
         reward, success = np.empty((2, self.num_envs), np.float32)
         terminated, truncated = np.empty((2, self.num_envs), bool)
         for i, (env, action) in enumerate(zip(self.envs, for_env(actions, self), strict=True)):
-            obs, reward[i], terminated[i], truncated[i], info = env.step(action)
+            obs, reward[i : i + 1], terminated[i], truncated[i], info = env.step(action)  # a reward may be of (1,)
             success[i] = success_of(info)
             self.layout.write(final[i], obs)
+            if "log" in info:
+                self.log.read(info["log"])
         after[:] = final
         for i in (terminated | truncated).nonzero()[0].tolist():
             self.layout.write(after[i], self.envs[i].reset()[0])
@@ -325,7 +818,7 @@ class VectorEnvs:
 
     def __init__(self, env: Any, layout: Layout, reset_done: Callable[[Any], Any] | None = None) -> None:
         self.env, self.layout, self.num_envs, self.reset_done = env, layout, env.num_envs, reset_done
-        self.action_space, self.warned = env.single_action_space, False
+        self.action_space, self.warned, self.log = env.single_action_space, False, _EnvLog()
 
     def reset(self, seed: int) -> None:
         obs, _ = self.env.reset(seed=seed)
@@ -336,8 +829,8 @@ class VectorEnvs:
         before, self.obs = self.obs, self.layout.flatten(obs)
 
         def own(value: Any, dtype: torch.dtype) -> Tensor:  # a copy, because envs write over what they returned
-            value = torch.as_tensor(value, device=before.device).to(dtype, copy=True)
-            return value.reshape(-1).expand(self.num_envs)
+            value = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, np.float32))
+            return value.to(before.device, dtype, copy=True).reshape(-1).expand(self.num_envs)
 
         reward = own(reward, torch.float)
         terminated, truncated = own(terminated, torch.bool), own(truncated, torch.bool)
@@ -345,6 +838,7 @@ class VectorEnvs:
         success = own(success_of(info), torch.float) if {"success", "is_success"} & set(info) else reward * math.nan
         if isinstance(info.get("final_info"), dict):
             success = torch.where(done, own(success_of(info["final_info"]), torch.float), success)
+            self.log.read(info["final_info"].get("log"))
 
         given = info.get("final_obs", info.get("final_observation"))
         if self.reset_done:
@@ -362,6 +856,7 @@ class VectorEnvs:
             if not self.warned and done.any():
                 self.warned = True
                 warnings.warn("The env gives no info['final_obs'], so timeouts bootstrap from V(s_t).", stacklevel=1)
+        self.log.read(info.get("log"))
         return Step(final, reward, terminated, truncated, success)
 
     def close(self) -> None:
@@ -376,25 +871,39 @@ def for_env(actions: Tensor, envs: Envs) -> Any:
     return actions.to(envs.device) if envs.device else actions.cpu().numpy().astype(envs.action_space.dtype)
 
 
-def find_spec(env_id: str) -> gym.envs.registration.EnvSpec:
-    warnings.filterwarnings("ignore", ".*settotalmass")  # about Gymnasium's own models: nothing a user can mend
-    with contextlib.suppress(ImportError):  # MuJoCo's warnings once each, not once an env and into MUJOCO_LOG.TXT
-        importlib.import_module("mujoco").set_mju_user_warning(warnings.warn)
-    module, _, name = env_id.rpartition(":")
+def _any_actions(envs: Envs) -> Tensor:
+    return torch.tensor(np.stack([envs.action_space.sample()] * envs.num_envs))
+
+
+def _import(module: str, option: str) -> Any:
     if re.search(r"[/\\]|^\.|\.py$", module):
-        raise UserError(f"--env-id {env_id}: name a module, not a file, as in my_env:Env-v0, and run from its folder.")
-    if module and os.getcwd() not in sys.path:
+        raise UserError(f"{option}: name a module, not a file, as in my_module:Name, and run from its folder.")
+    if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # an installed command does not have it
     try:
-        if module:
-            importlib.import_module(module)
-        return gym.spec(name)
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # the user's module is there, and fails
-        raise UserError(f"--env-id {env_id}: no module '{module}' here. Run from its folder, or install it.") from None
+        raise UserError(f"{option}: no module '{module}' here. Run from its folder, or install it.") from None
+
+
+_warn_once = functools.cache(warnings.warn)
+
+
+def find_spec(env_id: str) -> gym.envs.registration.EnvSpec:
+    warnings.filterwarnings("ignore", ".*settotalmass")  # about Gymnasium's own models: nothing a user can mend
+    with contextlib.suppress(ImportError):  # MuJoCo's warnings once each, not at every time and into MUJOCO_LOG.TXT
+        mujoco = importlib.import_module("mujoco")
+        mujoco.set_mju_user_warning(lambda text: _warn_once(re.sub(r" at DOF \d+| Time = .*", "", text)))
+    module, _, name = env_id.rpartition(":")
+    try:
+        if module:
+            _import(module, f"--env-id {env_id}")
+        return gym.spec(name)
     except gym.error.Error as error:
-        raise UserError(f"--env-id {env_id}: {error} For an env of your own, write module:Env-v0.") from None
+        hint = "For an env of your own, write module:Env-v0. ManiSkill's, mjlab's and EnvPool's need --env-backend."
+        raise UserError(f"--env-id {env_id}: {error} {hint}") from None
 
 
 def construct(make: Callable, args: Args, *positional: Any, **extra: Any) -> Any:
@@ -413,16 +922,39 @@ def construct(make: Callable, args: Args, *positional: Any, **extra: Any) -> Any
         raise
 
 
+def _wrap(env: gym.Env, args: Args) -> gym.Env:
+    for name, kwargs in json.loads(args.env_wrappers).items():
+        module, _, kind = name.rpartition(":")
+        source = _import(module or "gymnasium.wrappers", f"--env-wrappers {name}")
+        try:
+            if not issubclass(getattr(source, kind), gym.Wrapper):  # a checkpoint may name it, so nothing else is run
+                raise TypeError("it is not a gymnasium.Wrapper")
+            env = getattr(source, kind)(env, **kwargs)
+        except (AttributeError, TypeError, ValueError, AssertionError, gym.error.Error) as error:
+            raise UserError(f"--env-wrappers {name} with {json.dumps(kwargs)}: {error}") from None
+    return env
+
+
 def layout_of(observation_space: gym.Space, action_space: gym.Space, args: Args) -> Layout:
-    if not isinstance(action_space, gym.spaces.Box) or not np.issubdtype(action_space.dtype, np.floating):
-        raise UserError(f"--env-id {args.env_id} has {action_space} actions. Choose one with continuous Box actions.")
     return Layout(observation_space, choose_groups(observation_space, args))
+
+
+def _box_bounds(space: gym.Space, args: Args) -> dict[str, Tensor]:
+    if not isinstance(space, gym.spaces.Box) or not np.issubdtype(space.dtype, np.floating):
+        raise UserError(f"--env-id {args.env_id} has {space} actions. Choose one with continuous Box actions.")
+    exact_low, exact_high = torch.tensor(space.low).flatten(), torch.tensor(space.high).flatten()
+    low, high = exact_low.float(), exact_high.float()  # where float32 rounds a bound outward, step back in
+    low = low.where(low >= exact_low, low.nextafter(high))
+    high = high.where(high <= exact_high, high.nextafter(low))
+    bounded = high - low < 1e9  # some envs spell "no bound" as a huge number
+    center, scale = torch.where(bounded, (high + low) / 2, 0), torch.where(bounded, (high - low) / 2, 1)
+    return dict(center=center, scale=scale, low=low, high=high, bounded=bounded.float())
 
 
 def make_vector_envs(args: Args, num_envs: int) -> VectorEnvs | None:
     """The env's natively vectorized form, or None if it has none or its single form is the safer one."""
     spec = find_spec(args.env_id)
-    if spec.vector_entry_point is None:
+    if spec.vector_entry_point is None or json.loads(args.env_wrappers):
         return None
     env = construct(gym.make_vec, args, spec, num_envs=num_envs)
     layout = layout_of(env.single_observation_space, env.single_action_space, args)
@@ -434,8 +966,8 @@ def make_vector_envs(args: Args, num_envs: int) -> VectorEnvs | None:
     if mode is not None and num_envs > 1:
         envs = VectorEnvs(env, layout, lambda mask: env.reset(options={"reset_mask": mask})[0])
         envs.reset(seed=0)  # an env may ignore the mask: try whether resetting env 0 leaves the others alone
-        idle = np.clip(0, envs.action_space.low, envs.action_space.high)
-        envs.step(torch.tensor(np.stack([idle] * num_envs), dtype=torch.float32))
+        envs.action_space.seed(0)
+        envs.step(_any_actions(envs))
         mask = torch.arange(num_envs, device=envs.device) == 0
         fresh = layout.flatten(env.reset(options={"reset_mask": mask if envs.device else mask.numpy()})[0])
         if torch.equal(fresh[1:], envs.obs[1:]):
@@ -453,231 +985,114 @@ def make_vector_envs(args: Args, num_envs: int) -> VectorEnvs | None:
 
 def make_single_envs(args: Args, num_envs: int, **extra: Any) -> SingleEnvs:
     spec = find_spec(args.env_id)
-    envs = [construct(gym.make, args, spec, disable_env_checker=True, **extra) for _ in range(num_envs)]
+    require(
+        args, "env_wrappers", lambda x: bool(spec.entry_point or not json.loads(x)), "for an env with a single form"
+    )
+    require(args, "num_envs", lambda _: num_envs <= 2**14, "at most 16,384 a process, for an env without a vector form")
+    envs = [_wrap(construct(gym.make, args, spec, disable_env_checker=True, **extra), args) for _ in range(num_envs)]
     return SingleEnvs(envs, layout_of(envs[0].observation_space, envs[0].action_space, args))
 
 
-def make_envs(args: Args, num_envs: int, **extra: Any) -> Envs:
-    """`extra` goes to the constructor of the single form, which is the one that renders."""
-    return (None if extra else make_vector_envs(args, num_envs)) or make_single_envs(args, num_envs, **extra)
+def _layers(env: Any) -> list[Any]:
+    """An env, and every wrapper and env inside it."""
+    if isinstance(env, SingleEnvs | gym.vector.SyncVectorEnv):
+        return [layer for each in env.envs for layer in _layers(each)]
+    return [env, *_layers(env.env)] if isinstance(env, VectorEnvs | gym.Wrapper | gym.vector.VectorWrapper) else [env]
 
 
-# -------------------------------------------- Normalization and networks --------------------------------------------
-
-CLIP = 10.0  # normalized observations and scaled rewards stay within this
-MIN_STD, MAX_STD = 1e-4, 10.0  # the policy's deviation stays within these, whatever the entropy bonus wants
-
-
-def moments(x: Tensor) -> tuple[int, Tensor, Tensor]:
-    """Count, mean and variance of the rows of x."""
-    mean = x.mean(0)
-    return len(x), mean, (x - mean).square().mean(0)
+def _stateful(env: Any) -> list[tuple[str, Any]]:
+    found = [layer for layer in _layers(env) if "load_state_dict" in dir(layer)]
+    return [(type(x).__name__ if isinstance(x, gym.Wrapper | gym.vector.VectorWrapper) else "env", x) for x in found]
 
 
-class RunningNorm(nn.Module):
-    """Standardizes by the mean and variance of all that `update` has been shown."""
-
-    mean: Tensor
-    var: Tensor
-    count: Tensor
-
-    def __init__(self, size: int, enabled: bool = True) -> None:
-        super().__init__()
-        self.enabled = enabled
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("var", torch.ones(size))
-        self.register_buffer("count", torch.tensor(0))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) * (self.var + 1e-8).rsqrt()).clamp(-CLIP, CLIP) if self.enabled else x
-
-    def update(self, x: Tensor) -> None:
-        count, mean, var = moments(x.reshape(-1, len(self.mean)))
-        self.count += count
-        share, delta = count / self.count, mean - self.mean  # Chan's formula for merging two samples
-        self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * delta.square())
-        self.mean += share * delta
+def _env_state(envs: Envs) -> dict[str, Any]:
+    """A copy of what the first env and its wrappers keep in `state_dict()`, such as a curriculum's level."""
+    if not (state := {name: layer.state_dict() for name, layer in _stateful(envs.env)}):
+        return {}
+    try:
+        torch.save(tree_map_only(np.generic, np.generic.item, state), buffer := io.BytesIO())
+        return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True, map_location="cpu")
+    except Exception:
+        raise UserError("The env's state_dict() may hold only numbers, text, tensors, lists and dicts.") from None
 
 
-def running_sum(x: Tensor, done: Tensor, carry: Tensor | float, gamma: float = 1.0) -> tuple[Tensor, Tensor]:
-    """Each episode's discounted sum of x so far, at every step, and what to carry into the next rollout."""
-    sums, keep = [x[0] + carry], gamma * ~done
-    for x_t, keep_t in zip(x[1:], keep, strict=False):
-        sums.append(torch.addcmul(x_t, keep_t, sums[-1]))
-    return torch.stack(sums), keep[-1] * sums[-1]
+def _set_env_state(envs: Envs, state: dict[str, Any] | None) -> None:
+    for name, layer in _stateful(envs):
+        if state and name in state:
+            layer.load_state_dict(copy.deepcopy(state[name]))
 
 
-class RewardScaler(nn.Module):
-    """Divides rewards by the running deviation of the discounted return. It does not shift them: signs matter."""
-
-    def __init__(self, gamma: float, enabled: bool = True) -> None:
-        super().__init__()
-        self.gamma, self.norm = gamma, RunningNorm(1, enabled)
-        self.carry: Tensor | float = 0.0
-
-    def forward(self, rewards: Tensor, done: Tensor) -> Tensor:
-        if not self.norm.enabled:
-            return rewards
-        self.returns, self.carry = running_sum(rewards, done, self.carry, self.gamma)
-        self.norm.update(self.returns)
-        return (rewards * (self.norm.var + 1e-8).rsqrt()).clamp(-CLIP, CLIP)
-
-
-def mlp(sizes: Sequence[int], activation: str, last_gain: float) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
-        linear = nn.Linear(inputs, outputs)
-        nn.init.orthogonal_(linear.weight, last_gain if i == len(sizes) - 2 else math.sqrt(2))
-        nn.init.zeros_(linear.bias)
-        layers += [linear, {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}[activation]()]
-    return nn.Sequential(*layers[:-1])
-
-
-class Agent(nn.Module):
-    """A Gaussian actor and a critic, each with its own normalizer. Calling it gives the deployed policy."""
-
-    center: Tensor
-    scale: Tensor
-    low: Tensor
-    high: Tensor
-    bounded: Tensor
-
-    def __init__(self, layout: Layout, action_space: gym.spaces.Box, args: Args) -> None:
-        super().__init__()
-        self.layout, self.action_shape = layout, action_space.shape
-        actor_size, critic_size = (sum(layout.groups[group].values()) for group in ("actor", "critic"))
-        self.actor_norm = RunningNorm(actor_size, args.norm_obs)
-        self.critic_norm = RunningNorm(critic_size, args.norm_obs)
-        self.actor = mlp([actor_size, *args.hidden_sizes, action_space.low.size], args.activation, last_gain=0.01)
-        self.critic = mlp([critic_size, *args.hidden_sizes, 1], args.activation, last_gain=1.0)
-        self.log_std = nn.Parameter(torch.full((action_space.low.size,), math.log(args.init_std)))
-
-        exact_low, exact_high = torch.tensor(action_space.low).flatten(), torch.tensor(action_space.high).flatten()
-        low, high = exact_low.float(), exact_high.float()  # where float32 rounds a bound outward, step back in
-        low = low.where(low >= exact_low, low.nextafter(high))
-        high = high.where(high <= exact_high, high.nextafter(low))
-        bounded = high - low < 1e9  # some envs spell "no bound" as a huge number
-        center, scale = torch.where(bounded, (high + low) / 2, 0), torch.where(bounded, (high - low) / 2, 1)
-        for name, value in dict(center=center, scale=scale, low=low, high=high, bounded=bounded.float()).items():
-            self.register_buffer(name, value, persistent=False)
-
-    def to_env(self, actions: Tensor) -> Tensor:
-        """From [-1, 1] to the env's bounds, clipped. Unbounded dimensions pass through."""
-        return torch.addcmul(self.center, self.scale, actions).clamp(self.low, self.high).view(-1, *self.action_shape)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.to_env(self.actor(self.actor_norm(obs)))
-
-    def act(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean, and the noisy action for the env. That is never NaN: a bad observation is ours to report."""
-        mean = self.actor(self.actor_norm(self.layout.select(obs, "actor")))
-        return mean, self.to_env((mean + noise).nan_to_num())
-
-    def update_normalizers(self, obs: Tensor) -> None:
-        self.actor_norm.update(self.layout.select(obs, "actor"))
-        self.critic_norm.update(self.layout.select(obs, "critic"))
+def _check_env(envs: Envs, args: Args) -> None:
+    """Try the env's contract before training, on a second instance if evaluation is going to need one."""
+    name, state = f"--env-id {args.env_id}", _env_state(envs)
+    if isinstance(envs.action_space, gym.spaces.Box):
+        reach = _box_bounds(envs.action_space, args)["scale"]
+        if stuck := (reach == 0).nonzero().flatten().tolist():
+            problem = f"{name}: actions {stuck} have equal bounds, so they cannot move. A servo needs a ctrlrange."
+            if len(stuck) == len(reach):
+                raise UserError(problem)
+            warnings.warn(problem, stacklevel=1)
+        if reach.max() >= 50 and (noise := args.init_std * reach.max()) > 2:
+            fix = f"""--env-wrappers '{{"ClipAction": {{}}}}' or --init-std {max(0.4 / reach.max(), MIN_STD):.2g}"""
+            warnings.warn(f"{name}: its bounds make the noise {noise:.0f} wide. If they mean none: {fix}", stacklevel=1)
+    for wrapper in {type(x).__name__ for x in _layers(envs)} & {"NormalizeObservation", "NormalizeReward"}:
+        harm = "whose statistics are not saved, and under which returns are not the task's. Take it off"
+        warnings.warn(f"{name} is wrapped in {wrapper}, {harm}: this script normalizes by itself.", stacklevel=1)
+    with contextlib.ExitStack() as stack:
+        stack.callback(set_rng_states, rng_states())
+        try:
+            trial = stack.enter_context(own_envs(args, 1)) if args.eval_episodes else envs
+        except Exception as error:
+            raise UserError(f"{name}: evaluation needs a second instance ({error!r}). Add --eval-episodes 0.") from None
+        _set_env_state(trial, state)
+        env = trial.env.unwrapped if isinstance(trial, SingleEnvs) else None  # a wrapper would hide the cause
+        try:
+            result: Any = env.reset(seed=None, options=None) if env else (None, {})
+        except TypeError as error:
+            result = error
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise UserError(f"{name}: reset(*, seed=None, options=None) must return (obs, info), but gave {result!r}.")
+        if env:
+            action, device = np.asarray(env.action_space.sample()), getattr(tree_leaves(result)[0], "device", "cpu")
+            if len(env.step(action if device == "cpu" else torch.tensor(action, device=device))) != 5:
+                raise UserError(f"{name}: step must return (obs, reward, terminated, truncated, info): split `done`.")
+        _set_env_state(trial, state)
 
 
-# ------------------------------------------------- Rollout and GAE --------------------------------------------------
+_SPIKE = 100  # times as far out as anything usual
+_LARGEST_BONUS = 1e3  # a reward up to this is taken as meant, however rare
 
 
-class Rollout(NamedTuple):
-    obs: Tensor  # (T, N, D) raw, with the columns of every group
-    actions: Tensor  # (T, N, A) as sampled, before mapping and clipping
-    means: Tensor  # (T, N, A)
-    log_stds: Tensor  # (T, N, A)
-    final_obs: Tensor  # (T, N, D); this and the rest as in Step
-    rewards: Tensor
-    terminated: Tensor
-    truncated: Tensor
-    success: Tensor
-
-    @property
-    def done(self) -> Tensor:
-        return self.terminated | self.truncated
+def _without_spikes(x: Tensor, least: Tensor) -> Tensor:
+    """x (T, N, D), with its median in place of each value that is off by more than `least` (D,) and by _SPIKE times
+    more than anything in seven steps of eight. What happens more often than that is no accident."""
+    steps = x.reshape(len(x), -1, len(least)) if len(x) >= 4 else x.reshape(-1, 1, len(least))
+    median = steps.mean(1).median(0).values
+    gaps = (steps - median).abs()
+    usual = gaps.amax(1).kthvalue(len(steps) - (len(steps) + 4) // 8, dim=0).values
+    return torch.where(gaps > torch.maximum(_SPIKE * usual, least), median, steps).reshape(x.shape)
 
 
-def draw_noise(agent: Agent, num_steps: int, num_envs: int) -> Tensor:
-    return torch.randn(num_steps, num_envs, len(agent.log_std), device=agent.log_std.device)
-
-
-@torch.no_grad()
-def collect_rollout(agent: Agent, envs: Envs, noise: Tensor, act: Callable | None = None) -> Rollout:
-    """One step for each row of `noise` (T, N, A). Values and log-probabilities wait, to be computed all at once."""
-    noise, act, steps = noise * agent.log_std.exp(), act or agent.act, []
-    for noise_t in noise:
-        obs = envs.obs.to(noise.device)
-        mean, action = act(obs, noise_t)
-        steps.append((obs, mean, *envs.step(action)))
-    obs, means, *outcomes = (torch.stack(column).to(noise.device) for column in zip(*steps, strict=True))
-    return Rollout(obs, means + noise, means, agent.log_std.detach().clone().expand_as(means), *outcomes)
+def _find(rollout: Rollout, layout: Layout, global_step: int, is_bad: Callable[[Tensor], Tensor]) -> str | None:
+    """Name the first bad number that the envs gave."""
+    values = torch.cat([rollout.obs, rollout.final_obs, rollout.rewards[..., None]], dim=-1)
+    names = [f"observation '{key}'" for key in layout.keys] * 2 + ["reward"]
+    for t, env, column in is_bad(values).nonzero()[:1].tolist():
+        where = f"step {t} of the rollout that began at global step {global_step}"
+        return f"The {names[column]} of env {env} is {values[t, env, column]:g} at {where}."
+    return None
 
 
 def check_finite(rollout: Rollout, layout: Layout, global_step: int) -> None:
     """Stop before a NaN or an infinity reaches a normalizer, where it would stay for good."""
-    if (rollout.obs.sum() + rollout.final_obs.sum() + rollout.rewards.sum()).isfinite():
-        return
-    values = torch.cat([rollout.obs, rollout.final_obs, rollout.rewards[..., None]], dim=-1)
-    names = [f"observation '{key}'" for key in layout.keys] * 2 + ["reward"]
-    if len(bad := (~values.isfinite()).nonzero()):  # else only the sum overflowed
-        t, env, column = bad[0].tolist()
-        raise UserError(
-            f"The {names[column]} of env {env} is {values[t, env, column]} at step {t} of the rollout that began at "
-            f"global step {global_step}. Mend the env: nothing of this rollout was learned or saved."
-        )
+    if found := _find(rollout, layout, global_step, lambda values: ~values.isfinite()):
+        raise UserError(f"{found} Mend the env: nothing of this rollout was learned or saved.")
 
 
-def compute_gae(
-    rewards: Tensor,
-    values: Tensor,
-    next_values: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
-    gamma: float,
-    gae_lambda: float,
-) -> tuple[Tensor, Tensor]:
-    """Advantages and returns, all (T, N). `next_values` are those of the observations before any reset.
+# ----------------------------------------- Plumbing: metrics and evaluation -------------------------------------------
 
-    A timeout is not the end of the world, so only termination drops the next value. Either one cuts the trace.
-    """
-    deltas = rewards + gamma * torch.where(terminated.bool(), 0, next_values) - values
-    decays = gamma * gae_lambda * ~(terminated.bool() | truncated.bool())
-    advantages, following = torch.empty_like(deltas), torch.zeros_like(deltas[0])
-    for t in reversed(range(len(deltas))):
-        advantages[t] = following = torch.addcmul(deltas[t], decays[t], following)  # delta_t + decay_t * A_{t+1}
-    return advantages, advantages + values
-
-
-def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    return (-0.5 * ((actions - mean) * (-log_std).exp()).square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
-
-
-class Batch(NamedTuple):
-    """B samples, or M of them. Observations are normalized: the normalizers stand still until after the update."""
-
-    actor_obs: Tensor
-    critic_obs: Tensor
-    actions: Tensor
-    means: Tensor
-    log_stds: Tensor
-    log_probs: Tensor
-    values: Tensor
-    advantages: Tensor
-    returns: Tensor
-
-
-@torch.no_grad()
-def make_batch(agent: Agent, rollout: Rollout, rewards: Tensor, args: Args) -> Batch:
-    actor_obs = agent.actor_norm(agent.layout.select(rollout.obs, "actor"))
-    critic_obs = agent.critic_norm(agent.layout.select(rollout.obs, "critic"))
-    values = agent.critic(critic_obs).squeeze(-1)
-    next_values, unseen = values.roll(-1, 0), rollout.done  # the next row's value, unless a reset or the end is between
-    unseen[-1] = True
-    final_obs = agent.critic_norm(agent.layout.select(rollout.final_obs[unseen], "critic"))
-    next_values[unseen] = agent.critic(final_obs).squeeze(-1)
-    gae = compute_gae(rewards, values, next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda)
-    policy = rollout.actions, rollout.means, rollout.log_stds
-    return Batch(*(x.flatten(0, 1) for x in (actor_obs, critic_obs, *policy, gaussian_log_prob(*policy), values, *gae)))
+MAX_EVAL_STEPS = 10_000  # an evaluation episode is cut here, unless the env declares a time limit
+VIDEO_SECONDS, VIDEO_FPS = 10, 20  # at most
 
 
 class Episodes:
@@ -687,11 +1102,11 @@ class Episodes:
 
     def finished(self, rollout: Rollout) -> Tensor:
         """Return, length and success (at any step; NaN if the env never says) of each episode that ended."""
-        said = ~rollout.success.isnan()
-        counted = torch.stack([rollout.rewards, torch.ones_like(rollout.rewards), rollout.success > 0, said], dim=-1)
+        steps, succeeded, reported = torch.ones_like(rollout.rewards), rollout.success > 0, ~rollout.success.isnan()
+        counted = torch.stack([rollout.rewards, steps, succeeded, reported], dim=-1)  # (T, N, 4)
         sums, self.carry = running_sum(counted.double(), rollout.done[..., None], self.carry)
-        returns, lengths, successes, said = sums[rollout.done].unbind(1)
-        return torch.stack([returns, lengths, torch.where(said > 0, successes.sign(), math.nan)], dim=1)
+        returns, lengths, successes, reports = sums[rollout.done].unbind(1)
+        return torch.stack([returns, lengths, torch.where(reports > 0, successes.sign(), math.nan)], dim=1)
 
 
 def episode_means(episodes: Tensor, prefix: str = "charts/") -> dict[str, float]:
@@ -699,157 +1114,32 @@ def episode_means(episodes: Tensor, prefix: str = "charts/") -> dict[str, float]
     return {prefix + name: mean for name, mean in means if not math.isnan(mean)}
 
 
-# ------------------------------------------------- Loss and update --------------------------------------------------
+def _floats(values: list[Any]) -> list[float]:
+    return torch.stack(values).flatten().tolist() if values and isinstance(values[0], Tensor) else values
 
 
-def gaussian_kl(mean_old: Tensor, log_std_old: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    """The exact KL(old, new) of diagonal Gaussians, summed over the last dimension."""
-    log_var_ratio = 2 * (log_std_old - log_std)
-    return 0.5 * (log_var_ratio.expm1() - log_var_ratio + ((mean - mean_old) * (-log_std).exp()).square()).sum(-1)
-
-
-def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss of one minibatch, and scalars to log under losses/."""
-    mean, values = agent.actor(batch.actor_obs), agent.critic(batch.critic_obs).squeeze(-1)
-    log_ratio = gaussian_log_prob(batch.actions, mean, agent.log_std) - batch.log_probs
-    ratio = log_ratio.exp()
-
-    advantages = batch.advantages
-    if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-    policy_loss = -torch.min(advantages * ratio, advantages * clipped_ratio).mean()
-
-    value_error = (values - batch.returns).square()
-    if args.clip_vloss:
-        clipped_values = values.clamp(batch.values - args.clip_coef, batch.values + args.clip_coef)
-        value_error = torch.max(value_error, (clipped_values - batch.returns).square())
-    value_loss = 0.5 * value_error.mean()
-
-    entropy = (agent.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
-    # Far outside the bounds every sample clips to the same action, and nothing else would bring the mean back.
-    bound_loss = (agent.bounded * (mean.abs() - 1).relu().square()).sum(-1).mean()
-    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy + args.bound_coef * bound_loss
-
-    with torch.no_grad():
-        return loss, {
-            "policy_loss": policy_loss.detach(),
-            "value_loss": value_loss.detach(),
-            "entropy": entropy.detach(),
-            "bound_loss": bound_loss.detach(),
-            "approx_kl": (ratio - 1 - log_ratio).mean(),
-            "old_approx_kl": -log_ratio.mean(),
-            "mean_kl_divergence": gaussian_kl(batch.means, batch.log_stds, mean, agent.log_std).mean(),
-            "clipfrac": (ratio != clipped_ratio).float().mean(),
-        }
-
-
-def adapt_lr(lr: float, kl: float, desired_kl: float, stopped_at: float | None = None) -> float:
-    """`stopped_at` is the share of the update that was done when --target-kl stopped it.
-
-    A stop caps the KL that we see, so an early one counts as too high and no stopped update raises the rate.
-    """
-    if kl > 2 * desired_kl or (stopped_at is not None and stopped_at < 0.5):
-        lr /= 1.5
-    elif kl < desired_kl / 2 and stopped_at is None:
-        lr *= 1.5
-    return min(max(lr, 1e-5), 1e-2)
-
-
-def parameter_groups(agent: Agent) -> list[dict[str, Any]]:
-    """The actor's weights and the critic's, which learn at different rates."""
-    actor = [weight for name, weight in agent.named_parameters() if not name.startswith("critic.")]
-    return [{"params": actor}, {"params": list(agent.critic.parameters())}]
-
-
-def lr_scales(agent: Agent, args: Args) -> dict[Tensor, float]:
-    """The fraction of the actor's rate at which each of its weight matrices learns.
-
-    Adam moves all weights about equally far, so a layer's output moves in proportion to its inputs. At one rate for
-    all, a wide or a sharply narrowing layer uses up the update's KL and leaves the others little. 64 and 3 are tuned.
-    """
-    scales: dict[Tensor, float] = {}
-    for weight in agent.actor.parameters():
-        if args.scale_lr and weight.ndim == 2:
-            outputs, inputs = weight.shape
-            scales[weight] = min(inputs, 64, 3 * outputs) / inputs
-    return scales
-
-
-def schedule_lr(optimizer: Any, last: dict[str, float], global_step: int, args: Args) -> None:
-    """Set the next update's learning rates. The KL says nothing about the critic, so only the actor's follows it."""
-    left = 1 - global_step / (args.total_timesteps // args.batch_size * args.batch_size) if args.anneal_lr else 1
-    actor, critic = optimizer.param_groups
-    critic["lr"] = args.learning_rate * left
-    if args.desired_kl is None:
-        actor["lr"] = critic["lr"]
-    elif last:
-        stopped_at = last["update/epochs"] / args.update_epochs if last["update/early_stopped"] else None
-        actor["lr"] = adapt_lr(actor["lr"], last["update/last_kl"], args.desired_kl * left, stopped_at)
-
-
-@torch.no_grad()
-def scaled_step(optimizer: torch.optim.Adam, scales: dict[Tensor, float]) -> None:
-    """Adam's step is proportional to its rate, so keeping part of a weight's step is the same as a lower rate."""
-    before = {weight: weight.clone() for weight in scales}
-    optimizer.step()
-    for weight, scale in scales.items():
-        weight.lerp_(before[weight], 1 - scale)
-
-
-def update(agent: Agent, optimizer: torch.optim.Adam, batch: Batch, args: Args) -> dict[str, float]:
-    """Epochs of minibatch steps, until they run out or the policy has moved too far."""
-    scales = lr_scales(agent, args)
-    measured: list[dict[str, float]] = []
-    for _ in range(args.update_epochs):
-        order = torch.randperm(len(batch.actions), device=batch.actions.device)
-        for indices in order.tensor_split(args.num_minibatches):
-            loss, metrics = ppo_loss(agent, Batch(*(x[indices] for x in batch)), args)
-            measured.append({name: value.item() for name, value in metrics.items()})
-            if args.target_kl is not None and measured[-1]["approx_kl"] > args.target_kl:
-                break  # before the step: the policy is already too far from the one that made the data
-            optimizer.zero_grad()
-            loss.backward()
-            measured[-1]["grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm).item()
-            if math.isfinite(measured[-1]["grad_norm"]):
-                scaled_step(optimizer, scales)
-        else:
-            continue
-        break
-    agent.log_std.data.clamp_(math.log(MIN_STD), math.log(MAX_STD))
-    return update_metrics(measured, batch, args)
-
-
-def update_metrics(measured: list[dict[str, float]], batch: Batch, args: Args) -> dict[str, float]:
-    """Average what the minibatches measured. One without a gradient norm is the one that stopped the update."""
-    metrics = {}
-    for name in measured[0]:
-        finite = [row[name] for row in measured if math.isfinite(row.get(name, math.nan))]
-        metrics[f"losses/{name}"] = sum(finite) / len(finite) if finite else math.nan
-    norms = [row["grad_norm"] for row in measured if "grad_norm" in row]
-    steps = sum(map(math.isfinite, norms))
-    metrics |= {
+def update_metrics(measured: list[dict[str, Any]], batch: Batch, args: Args) -> dict[str, float]:
+    """Averages of what the minibatches measured, for the log alone. One that took no step has no gradient norm."""
+    columns = {name: _floats([row[name] for row in measured if name in row]) for name in measured[0]}
+    finite = {name: [x for x in column if math.isfinite(x)] for name, column in columns.items()}
+    tried, steps = len(columns.get("grad_norm", [])), len(finite.get("grad_norm", []))
+    metrics = {f"losses/{name}": sum(xs) / len(xs) if xs else math.nan for name, xs in finite.items()} | {
         "losses/explained_variance": (1 - (batch.returns - batch.values).var() / batch.returns.var()).item(),
-        "update/epochs": len(norms) / args.num_minibatches,
+        "update/epochs": tried / args.num_minibatches,
         "update/optimizer_steps": steps,
-        "update/rejected_steps": len(norms) - steps,
-        "update/early_stopped": len(measured) - len(norms),
-        "update/last_kl": measured[-1]["mean_kl_divergence"],
+        "update/rejected_steps": tried - steps,
+        "update/early_stopped": len(measured) - tried,
+        "update/last_kl": columns["mean_kl_divergence"][-1],
     }
-    if metrics["update/early_stopped"]:
-        metrics["update/stop_epoch"], metrics["update/stop_minibatch"] = divmod(len(norms), args.num_minibatches)
-        metrics["update/stop_kl"] = measured[-1]["approx_kl"]
+    if tried < len(measured):
+        metrics["update/stop_epoch"], metrics["update/stop_minibatch"] = divmod(tried, args.num_minibatches)
+        metrics["update/stop_kl"] = columns["approx_kl"][-1]
     return metrics
 
 
-# --------------------------------------- Evaluation, checkpoints and logging ----------------------------------------
-
-FORMAT_VERSION = 1
-MAX_CHECKPOINT_BYTES = 8 * 2**30
-MAX_EVAL_STEPS = 10_000  # an evaluation episode is cut here, unless the env declares a time limit
-VIDEO_SECONDS, VIDEO_FPS = 10, 20  # at most
-NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs")  # the weights mean nothing under other values
-RUN_FLAGS = ("env_id", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward")
+def _mostly_rejected(measured: list[dict[str, Any]]) -> bool:
+    norms = _floats([row["grad_norm"] for row in measured if "grad_norm" in row])
+    return 2 * sum(map(math.isfinite, norms)) < len(norms)
 
 
 def rng_states() -> dict[str, Any]:
@@ -880,19 +1170,38 @@ def time_limit(envs: Envs) -> int:
     return getattr(getattr(envs.env, "spec", None), "max_episode_steps", None) or MAX_EVAL_STEPS
 
 
+def _steps_a_second(envs: Envs) -> float:
+    sim, repeats = envs.env.unwrapped, math.prod(getattr(x, "num_repeats", 1) for x in _layers(envs.env))
+    return (sim.metadata.get("render_fps") or 1 / getattr(sim, "dt", 1 / VIDEO_FPS)) / repeats
+
+
 @torch.no_grad()
-def evaluate(agent: Agent, args: Args) -> dict[str, float]:
-    """Play the mean action. Each env counts its first episode alone: the first N to end would favour short ones."""
-    agent, results = copy.deepcopy(agent).eval(), []
-    rounds = math.ceil(args.eval_episodes / args.num_envs)
-    with own_envs(args, math.ceil(args.eval_episodes / rounds)) as envs:
+def _play(agent: Agent, envs: Envs, args: Args, seed: int) -> Iterator[Step]:
+    """The steps of the deployed policy, or with --eval-sample of the noisy one, without end."""
+    agent = copy.deepcopy(agent).eval()
+    envs.reset(derive_seed(args.seed, 2, seed))
+    while True:
+        obs, began = envs.obs.to(_device(agent)), time.perf_counter()
+        if args.eval_sample:
+            actions = agent.sample(obs, draw_noise(agent, 1, len(obs))[0])[0]
+        else:
+            actions = agent(envs.layout.select(obs, "actor"))
+        yield Step(*(x.cpu() for x in envs.step(actions)))
+        if args.watch:
+            time.sleep(max(0, began + 1 / _steps_a_second(envs) - time.perf_counter()))
+
+
+def evaluate(agent: Agent, args: Args, env_state: dict[str, Any] | None = None) -> dict[str, float]:
+    """Each env counts its first episode alone: the first N to end would favour short ones."""
+    rounds, results = math.ceil(args.eval_episodes / (1 if args.watch else args.num_envs)), []
+    with own_envs(
+        args, math.ceil(args.eval_episodes / rounds), **{"render_mode": "human"} if args.watch else {}
+    ) as envs:
         for i in range(rounds):
-            envs.reset(derive_seed(args.seed, 2, i))
+            _set_env_state(envs, env_state)
             playing, totals = torch.ones(envs.num_envs, dtype=torch.bool), torch.zeros(envs.num_envs, 3).double()
             totals[:, 2] = math.nan  # return, length, success
-            for _ in range(time_limit(envs)):
-                actions = agent(envs.layout.select(envs.obs, "actor").to(agent.log_std.device))
-                step = Step(*(x.cpu() for x in envs.step(actions)))
+            for step in itertools.islice(_play(agent, envs, args, seed=i), time_limit(envs)):
                 totals[:, 0] += step.reward.where(playing, 0)
                 totals[:, 1] += playing
                 totals[:, 2] = totals[:, 2].fmax(step.success.where(playing, math.nan))
@@ -908,44 +1217,34 @@ def evaluate(agent: Agent, args: Args) -> dict[str, float]:
     return episode_means(episodes, prefix="") | {"episodes": args.eval_episodes}
 
 
-@torch.no_grad()
-def film(agent: Agent, args: Args, seconds: float = VIDEO_SECONDS) -> bytes:
+def film(agent: Agent, args: Args, seconds: float = VIDEO_SECONDS, env_state: dict[str, Any] | None = None) -> bytes:
     """The start of the first evaluation episode as an mp4, small and without effects: software rendering is slow."""
-    agent = copy.deepcopy(agent).eval()
     with own_envs(args, 1, render_mode="rgb_array") as envs:
-        env = envs.env.unwrapped
+        _set_env_state(envs, env_state)
+        env, fps = envs.env.unwrapped, _steps_a_second(envs)
+        frames: list[np.ndarray] = []
         if renderer := getattr(env, "mujoco_renderer", None):
             renderer.width, renderer.height = min(renderer.width, 320), min(renderer.height, 240)
             env.model.vis.quality.offsamples = env.model.light_castshadow[:] = env.model.mat_reflectance[:] = 0
-        fps = env.metadata.get("render_fps") or VIDEO_FPS
-        stride, frames = math.ceil(fps / VIDEO_FPS), []
-        envs.reset(derive_seed(args.seed, 2, 0))
-        for t in range(max(1, int(seconds * fps))):
+        stride = math.ceil(fps / VIDEO_FPS)
+        for t, step in enumerate(_play(agent, envs, args, seed=0)):
+            if frames and (step.terminated | step.truncated or t >= seconds * fps):
+                break
             if t % stride == 0:
                 frame = env.render()  # ManiSkill's is a batch of one, on the GPU if there is one
                 frames.append(np.array(frame.squeeze(0).cpu() if isinstance(frame, Tensor) else frame))
-            step = envs.step(agent(envs.layout.select(envs.obs, "actor").to(agent.log_std.device)))
-            if step.terminated | step.truncated:
-                break
     imwrite = importlib.import_module("imageio.v3").imwrite
     return imwrite("<bytes>", frames, extension=".mp4", plugin="FFMPEG", fps=fps / stride, macro_block_size=2)
 
 
 def export_onnx(agent: Agent, path: str | Path) -> None:
     """One file from raw actor observations to the env's actions, with the observation's layout in its metadata."""
-    policy, example = copy.deepcopy(agent).cpu().eval(), torch.zeros(2, len(agent.actor_norm.mean))
+    policy, sizes = copy.deepcopy(agent).cpu().eval(), agent.layout.groups["actor"]
+    options: Any = dict(input_names=["obs"], output_names=["actions"], dynamic_shapes=[{0: "batch"}], verbose=False)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
-        program: Any = torch.onnx.export(
-            policy,
-            (example,),
-            input_names=["obs"],
-            output_names=["actions"],
-            dynamic_shapes=[{0: "batch"}],
-            verbose=False,
-        )
-    layout = [{"key": key, "size": size} for key, size in agent.layout.groups["actor"].items()]
-    program.model.metadata_props["obs_layout"] = json.dumps(layout)
+        program: Any = torch.onnx.export(policy, (torch.zeros(2, sum(sizes.values())),), dynamo=True, **options)
+    program.model.metadata_props["obs_layout"] = json.dumps([{"key": key, "size": n} for key, n in sizes.items()])
     write_file(Path(path), program.model_proto.SerializeToString())
 
 
@@ -965,6 +1264,13 @@ def check_outputs(agent: Agent, args: Args) -> None:
                 f"--capture-video cannot film {args.env_id}: {error}. The env needs render_mode='rgb_array' and, for "
                 "MuJoCo without a display, EGL (apt install libegl1 libgl1-mesa-dri). Or drop the flag."
             ) from None
+
+
+# ----------------------------------------------- Plumbing: checkpoints ------------------------------------------------
+
+FORMAT_VERSION = 1
+MAX_CHECKPOINT_BYTES = 8 * 2**30
+_HOW_TO_MEND = "Copy it again, or put a copy of another checkpoint of that run, such as best.pt, under its name."
 
 
 @contextlib.contextmanager
@@ -991,68 +1297,128 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 def save_checkpoint(path: str | Path, checkpoint: dict[str, Any]) -> None:
+    for name, part in checkpoint.items():
+        if name != "run" and not all(x.isfinite().all() for x in tree_leaves(part) if isinstance(x, Tensor)):
+            raise UserError(f"The {name} holds a NaN or an infinity, so {path} is left as it was.")
     torch.save(checkpoint, buffer := io.BytesIO())
     write_file(Path(path), buffer.getvalue())
 
 
 def load_checkpoint(path: str | Path) -> dict[str, Any]:
     """Read plain data only: nothing in the file can run."""
-    foreign = UserError(f"{path} is not a checkpoint of these scripts. Use a run's latest.pt or best.pt.")
-    try:
+    problem = "is not a checkpoint of these scripts. Use a run's latest.pt or best.pt."
+    foreign, damaged = problem, f"is cut off or damaged. {_HOW_TO_MEND}"
+    try:  # at each step, `problem` is what it would mean if that step failed
         with open(path, "rb") as file:
-            if not b"PK".startswith(file.read(2)):
-                raise foreign
+            problem = damaged if file.read(2) in (b"PK", b"P", b"", b"\0\0") else foreign
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_CHECKPOINT_BYTES:
-                raise UserError(f"{path} holds more than the {MAX_CHECKPOINT_BYTES >> 30} GB that a checkpoint may.")
-            if archive.testzip():  # torch.load does not look at the checksums
-                raise zipfile.BadZipFile
+                problem = f"holds more than the {MAX_CHECKPOINT_BYTES >> 30} GB that a checkpoint may."
+            elif not archive.testzip():  # torch.load does not look at the checksums
+                problem = foreign
+                checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+                if (version := checkpoint["format_version"]) > FORMAT_VERSION:
+                    problem = f"has the newer format {version}. This script reads up to {FORMAT_VERSION}: upgrade it."
+                elif {"spaces", "agent"} <= checkpoint.keys():
+                    return checkpoint | {"args": {"scale_lr": False, "env_wrappers": "{}"} | checkpoint["args"]}
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}. Name a run's .pt file.") from None
-    except UserError:
-        raise
     except Exception:
-        raise UserError(f"{path} is cut off or damaged. Copy it again, or use another of that run.") from None
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        if checkpoint["format_version"] <= FORMAT_VERSION and {"args", "spaces", "agent"} <= checkpoint.keys():
-            checkpoint["args"].setdefault("scale_lr", False)  # a file without the flag was trained without it
-            return checkpoint
-        version = checkpoint["format_version"]
-    except Exception:
-        raise foreign from None
-    if version > FORMAT_VERSION:
-        raise UserError(f"{path} has the newer format {version}. This script reads up to {FORMAT_VERSION}: upgrade it.")
-    raise foreign
+        pass
+    raise UserError(f"{path} {problem}")
 
 
 def spaces_of(agent: Agent) -> dict[str, Any]:
-    groups = agent.layout.groups
-    return {
-        "actor observations": groups["actor"],
-        "critic observations": groups["critic"],
-        "actions": agent.action_shape,
-    }
+    sizes = {f"{group} observations": agent.layout.groups[group] for group in ("actor", "critic")}
+    return sizes | {"actions": agent.action_space.shape}
+
+
+def _describe(space: Any) -> Any:
+    """An array's space as plain data, which `_space` builds it from again."""
+    fields = {name: getattr(space, name) for name in ("low", "high", "n", "nvec", "start") if hasattr(space, name)}
+    return {name: np.asarray(value).tolist() for name, value in fields.items()} | {"dtype": str(space.dtype)}
+
+
+def _space(described: dict[str, Any]) -> gym.Space:
+    fields: Any = {name: np.array(x, described["dtype"])[()] for name, x in described.items() if name != "dtype"}
+    if "low" in fields:
+        return gym.spaces.Box(**fields, shape=fields["low"].shape, dtype=described["dtype"])
+    discrete = gym.spaces.MultiDiscrete if "nvec" in fields else gym.spaces.Discrete
+    return discrete(**fields) if "start" in fields else gym.spaces.MultiBinary(described["n"])
+
+
+@torch.no_grad()
+def _deployed(agent: Agent, obs: Tensor) -> Tensor:
+    return copy.deepcopy(agent).cpu().eval()(obs).float()
+
+
+def _interface(agent: Agent, obs: Tensor) -> dict[str, Any]:
+    """The spaces, and the actions for a few observations: they show whether a reader has the writer's policy."""
+    layout, obs = agent.layout, agent.layout.select(obs, "actor").to("cpu", copy=True)
+    seen = {key: (path, _describe(leaf)) for key, (path, leaf) in leaves(layout.space).items() if key in layout.keys}
+    return {"interface": json.dumps([seen, _describe(agent.action_space)]), "example": (obs, _deployed(agent, obs))}
 
 
 def refuse_changes(args: Args, saved: dict[str, Any], names: Sequence[str], source: Any, fix: str) -> None:
-    for name in names:
-        if name in saved and (value := getattr(args, name, saved[name])) != saved[name]:
-            raise UserError(f"{source} was made with {flag(name, saved[name])}, not {flag(name, value)}. {fix}")
+    for name in filter(saved.__contains__, names):
+        before, now = saved[name], getattr(args, name, _ABSENT.get(name, saved[name]))
+        if now != before and not (name == "env_kwargs" and json.loads(str(now)) == json.loads(before)):
+            raise UserError(f"{source} was made with {flag(name, before)}, not {flag(name, now)}. {fix}")
 
 
 def restore(parts: dict[str, Any], checkpoint: dict[str, Any], args: Args, source: Any) -> None:
     """Load the parts (agent, optimizer, ...) that the checkpoint has, if they are for this env and this network."""
+    agent, run = parts["agent"], checkpoint.get("run", {})
+    fix = f"If the script was edited, use the run's own copy: {Path(str(source)).parent / run.get('script', '*.py')}"
     refuse_changes(args, checkpoint["args"], NETWORK_FLAGS, source, "Keep that value, or train from scratch.")
-    for name, size in spaces_of(parts["agent"]).items():
+    for name, size in spaces_of(agent).items():
         if (saved := checkpoint["spaces"].get(name)) != size:
             raise UserError(f"{source} is for {name} of size {saved}, but --env-id {args.env_id} has {size}.")
-    for name, part in parts.items():
+    for name in filter(checkpoint.__contains__, parts):
         try:
-            if name in checkpoint:
-                part.load_state_dict(checkpoint[name])
+            parts[name].load_state_dict(checkpoint[name])
         except (RuntimeError, ValueError, KeyError) as error:
-            raise UserError(f"The {name} in {source} does not fit this script's: {error}") from None
+            raise UserError(f"The {name} in {source} does not fit this script's: {error}\n{fix}") from None
+    if "example" in run:  # older checkpoints have none
+        (obs, actions), space = run["example"], _space(json.loads(run["interface"])[1])
+        if gym.spaces.flatten_space(space) != gym.spaces.flatten_space(_space(_describe(agent.action_space))):
+            problem = (
+                f"was trained with the action bounds {space}, and its actions are rescaled to {agent.action_space}"
+            )
+            warnings.warn(f"{source} {problem}.", stacklevel=1)
+        elif not torch.allclose(_deployed(agent, obs), actions, rtol=1e-3, atol=1e-4 * actions.abs().max() + 1e-6):
+            warnings.warn(f"This script computes other actions than the one that wrote {source}. {fix}", stacklevel=1)
+
+
+def load_policy(path: str | Path) -> Callable[[Any], Any]:
+    """The deployed policy, from an observation as the env gives it (or a batch of them) to the env's action."""
+    checkpoint = load_checkpoint(path)
+    args = Args(**{name: x for name, x in checkpoint["args"].items() if name in Args.__annotations__})
+    with torch.random.fork_rng(devices=[]):
+        if "interface" in checkpoint["run"]:
+            seen, actions = json.loads(checkpoint["run"]["interface"])
+            found, action_space = {key: (route, _space(leaf)) for key, (route, leaf) in seen.items()}, _space(actions)
+        else:  # only the env can say what an older checkpoint is for
+            with own_envs(args, 1) as envs:
+                found, action_space = leaves(envs.layout.space), envs.action_space
+        groups = {group: list(checkpoint["spaces"][f"{group} observations"]) for group in ("actor", "critic")}
+        space = gym.spaces.Dict({key: leaf for key, (_, leaf) in found.items()})
+        agent, layout = Agent(Layout(space, groups), action_space, args).eval(), Layout(space, {"": groups["actor"]})
+        restore({"agent": agent}, checkpoint, args, path)
+
+    @torch.no_grad()
+    def policy(obs: Any) -> Any:
+        values = {key: functools.reduce(operator.getitem, found[key][0], obs) for key in groups["actor"]}
+        key, first = next(iter(values.items()))
+        arrays = {key: np.array(x.cpu() if isinstance(x, Tensor) else x) for key, x in values.items()}
+        one = arrays[key].ndim <= len(found[key][1].shape or ())
+        actions = agent(layout.flatten({key: x[None] if one else x for key, x in arrays.items()}))[0 if one else ...]
+        return actions.to(first.device) if isinstance(first, Tensor) else actions.numpy().astype(action_space.dtype)[()]
+
+    return policy
+
+
+# -------------------------------------------------- Plumbing: a run ---------------------------------------------------
 
 
 def strict_json(value: Any, **options: Any) -> str:
@@ -1073,13 +1439,16 @@ def new_run_dir(args: Args) -> Path:
 
 
 class Interrupts(contextlib.AbstractContextManager):
-    """Holds back SIGTERM and Ctrl-C while the learner is half updated, and lets them through inside `allowed`."""
+    """Holds back signals while the learner is half updated, and lets them through inside `allowed`."""
 
     received, open = 0, False
+    whole = False  # whether an error came from inside `allowed`
 
     def __enter__(self) -> "Interrupts":
-        signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        self.before = {number: signal.signal(number, self.handle) for number in signals}
+        rare = [getattr(signal, f"SIG{name}", None) for name in ("HUP", "QUIT", "USR1", "USR2", "XCPU", "BREAK")]
+        signals = [signal.SIGINT, signal.SIGTERM, *(n for n in rare if n and signal.getsignal(n) == signal.SIG_DFL)]
+        is_main = threading.current_thread() is threading.main_thread()
+        self.before = {number: signal.signal(number, self.handle) for number in signals if is_main}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -1087,20 +1456,38 @@ class Interrupts(contextlib.AbstractContextManager):
             signal.signal(number, handler)
 
     def handle(self, number: int, _: object) -> None:
-        self.received = number
+        self.received = self.received or number
         if self.open:
             self.open = False
             raise KeyboardInterrupt
 
     @contextlib.contextmanager
     def allowed(self) -> Iterator[None]:
-        self.open = True
+        self.open = self.whole = True
         try:
             if self.received:
                 raise KeyboardInterrupt
             yield
         finally:
             self.open = False
+        self.whole = False
+
+
+@contextlib.contextmanager
+def _printing() -> Iterator[None]:
+    """When nobody reads the output any more, as after `| head`, the run ends as it would on SIGTERM."""
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError:
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        signal.raise_signal(signal.SIGTERM)
+
+
+def _say(*lines: str) -> None:
+    with _printing():
+        print(*lines, sep="\n")
 
 
 class Logger:
@@ -1122,8 +1509,8 @@ class Logger:
             self.events = RecordWriter(open(self.path, "wb", buffering=0))
         self.write(file_version="brain.Event:2")
         self.write(step=global_step + 1, session_log={"status": "START"})  # hides what a killed run logged past here
-        pause, total = 0.2 if sys.stderr.isatty() else 30, args.total_timesteps
-        self.bar = tqdm(total=total, initial=global_step, unit="step", unit_scale=True, mininterval=pause, miniters=1)
+        pace = {"mininterval": 0.2 if sys.stderr.isatty() else 30, "miniters": 1, "delay": 1e-9}  # drawn by `log` alone
+        self.bar = tqdm(total=args.total_timesteps, initial=global_step, unit="step", unit_scale=True, **pace)
 
     def write(self, **event: Any) -> None:
         with writing(self.path):  # one event for all tags: SummaryWriter's one for each costs ten times as much
@@ -1134,7 +1521,8 @@ class Logger:
         self.track(lambda: metrics, global_step)
         if "charts/episodic_return" in metrics:
             self.bar.set_postfix_str(f"return {metrics['charts/episodic_return']:.1f}", refresh=False)
-        self.bar.update(global_step - self.bar.n)
+        with _printing():
+            self.bar.update(global_step - self.bar.n)
 
     def log_video(self, path: Path, global_step: int) -> None:
         self.track(lambda: {"video": sys.modules["wandb"].Video(str(path), format="mp4")}, global_step)
@@ -1148,22 +1536,27 @@ class Logger:
             self.tracking = False
 
     def close(self, failed: bool) -> None:
-        self.bar.close()
         self.events.close()
+        with _printing():
+            self.bar.close()
         with contextlib.suppress(Exception):  # there is no W&B run, or it has failed: the results are on disk
             self.wandb.finish(exit_code=int(failed))
 
 
 class Run:
-    """A run's folder and counters: resumes on entry; then logs, evaluates and saves; says how it ended on exit."""
+    """A run's folder and counters. It resumes on entry, and whatever ends it, it leaves through `__exit__`."""
 
-    def __init__(self, args: Args, parts: dict[str, Any], interrupts: Interrupts) -> None:
-        self.args, self.parts, self.agent, self.interrupts = args, parts, parts["agent"], interrupts
+    def __init__(self, args: Args, parts: dict[str, Any], interrupts: Interrupts, envs: Envs | None = None) -> None:
+        self.args, self.parts, self.agent, self.interrupts, self.envs = args, parts, parts["agent"], interrupts, envs
+        self.flags = dict(vars(args))  # as the run began, whatever the loop anneals
         self.global_step = self.num_updates = self.first_step = self.bad_updates = 0
         self.best_return, self.started, self.filming = -math.inf, time.perf_counter(), 0.0
+        self.run_id, self.already_finished, self.last_update = uuid.uuid4().hex[:12], args.check, LastUpdate()
         self.metrics: dict[str, float] = {}  # the last value of each tag
         self.eval: dict[str, float] | None = None
-        self.run_id, self.already_finished = uuid.uuid4().hex[:12], False
+        self.summary: dict[str, Any] = {}
+        self.env_state: dict[str, Any] = {}
+        self._example, self._warned = torch.zeros(1, len(self.agent.layout.keys)), False
 
     def __enter__(self) -> "Run":
         args = self.args
@@ -1173,7 +1566,9 @@ class Run:
             self.load(load_checkpoint(args.checkpoint), args.checkpoint)
             self.first_step = self.global_step
             more = f"an update more than the checkpoint's {self.global_step} steps (or add --evaluate)"
-            require(args, "total_timesteps", lambda _: self.has_budget, more)
+            require(args, "total_timesteps", lambda x: x >= self.global_step + args.batch_size, more)
+        if args.check:
+            return self
         self.folder = Path(args.run_dir) if args.run_dir else new_run_dir(args)
         with writing(self.folder), contextlib.ExitStack() as on_error:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -1183,10 +1578,7 @@ class Run:
             except filelock.Timeout:
                 raise UserError(f"--run-dir {self.folder} is in use by another process. Name another.") from None
             self.resume()
-            if self.already_finished:
-                hint = " Raise --total-timesteps to go on." if (self.folder / "latest.pt").exists() else ""
-                print(f"The run in {self.folder} is finished.{hint}")
-            else:
+            if not self.already_finished:
                 self.begin()
             on_error.pop_all()
         return self
@@ -1196,85 +1588,124 @@ class Run:
         return not self.already_finished and self.global_step + self.args.batch_size <= self.args.total_timesteps
 
     def load(self, checkpoint: dict[str, Any], source: Any) -> None:
-        restore(self.parts, checkpoint, self.args, source)
+        """Go on from a checkpoint. Starting values give way to saved ones, unless their flag has changed."""
+        args, optimizer, saved = self.args, self.parts["optimizer"], checkpoint["args"]
+        options = [group.copy() for group in optimizer.param_groups]
+        restore(self.parts, checkpoint, args, source)
+        for group, ours in zip(optimizer.param_groups, options, strict=True):
+            group.update(ours, lr=group["lr"])  # torch has put the saved options over this script's
         set_rng_states(checkpoint["rng"])
         self.global_step, self.num_updates = checkpoint["global_step"], checkpoint["num_updates"]
-        if self.args.seed != checkpoint["args"]["seed"]:  # starting values give way to saved ones, unless changed
-            seed_everything(self.args.seed)
-        if self.args.learning_rate != checkpoint["args"]["learning_rate"]:
-            self.parts["optimizer"].param_groups[0]["lr"] = self.args.learning_rate
-        if self.args.init_std != checkpoint["args"]["init_std"]:
-            self.agent.log_std.data.fill_(math.log(self.args.init_std))
+        if self.envs and args.env_id == saved["env_id"]:
+            self.env_state = checkpoint["run"].get("env", {})
+            _set_env_state(self.envs, self.env_state)
+        if args.seed != saved["seed"]:
+            seed_everything(args.seed)
+        if args.learning_rate != saved["learning_rate"]:
+            optimizer.param_groups[0]["lr"] = args.learning_rate
+        if args.init_std != saved["init_std"]:
+            self.agent.set_std(args.init_std)
 
     def resume(self) -> None:
-        args, latest, self.summary = self.args, self.folder / "latest.pt", {}
-        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            self.summary = dict(json.loads((self.folder / "summary.json").read_bytes()))
+        args, latest, self.summary = self.args, self.folder / "latest.pt", _read_summary(self.folder)
         self.run_id, finished = self.summary.get("run_id", self.run_id), self.summary.get("status") == "finished"
-        if not latest.exists():
-            if finished and not args.export and self.summary["global_step"] + args.batch_size > args.total_timesteps:
-                flags = self.summary["args"].items()  # it ran with --no-save-model, so these have been through JSON
-                self.compare_flags({name: tuple(x) if isinstance(x, list) else x for name, x in flags})
-                self.already_finished = True
-            elif finished or (self.folder / "best.pt").exists():
-                raise UserError(f"--run-dir {self.folder} holds a run, but no latest.pt to resume. Name another.")
-            return
-        checkpoint = load_checkpoint(latest)
-        if "motion_prior" in checkpoint.keys() - self.parts.keys():
-            raise UserError(f"The run in {self.folder} is ppo_amp.py's. Resume it with that, or use a new --run-dir.")
-        self.compare_flags(checkpoint["args"])
-        self.load(checkpoint, latest)
-        self.run_id, self.first_step, self.best_return, self.metrics, self.eval = (
-            checkpoint["run"][name] for name in ("run_id", "first_step", "best_return", "train", "eval")
-        )
-        self.started -= checkpoint["run"]["elapsed_s"]
-        self.already_finished = finished and not self.has_budget
-        if not self.already_finished:
-            print(f"Resuming at step {self.global_step}, update {self.num_updates}")
+        if latest.exists():
+            checkpoint = load_checkpoint(latest)
+            if checkpoint.keys() - {*self.parts, *"format_version args spaces global_step num_updates rng run".split()}:
+                owner = checkpoint["run"].get("script", "another script")
+                raise UserError(f"The run in {self.folder} is {owner}'s. Resume it with that, or use a new --run-dir.")
+            self.compare_flags(checkpoint["args"])
+            self.load(checkpoint, latest)
+            run = checkpoint["run"]
+            self.run_id, self.first_step, self.metrics, self.eval = map(
+                run.get, ("run_id", "first_step", "train", "eval")
+            )
+            self.best_return = -math.inf if run["best_return"] is None else run["best_return"]
+            self.last_update = LastUpdate(*run["last"]) if "last" in run else _from_tags(run["train"], args)
+            self.started -= run["elapsed_s"]
+            self.already_finished = finished and not self.has_budget
+            if self.already_finished and args.export:
+                export_onnx(self.agent, args.export)
+            done = f"The run in {self.folder} is finished. Raise --total-timesteps to go on."
+            _say(done if self.already_finished else f"Resuming at step {self.global_step}, update {self.num_updates}")
+        elif finished or (self.folder / "best.pt").exists():
+            self.global_step = self.summary.get("global_step", 0)
+            if not finished or self.has_budget or args.export not in (None, self.summary["args"]["export"]):
+                raise UserError(f"--run-dir {self.folder} holds a run, but no latest.pt to resume. {_HOW_TO_MEND}")
+            self.compare_flags(self.summary["args"])  # it ran with --no-save-model
+            self.already_finished = True
+            _say(f"The run in {self.folder} is finished.")
 
     def compare_flags(self, saved: dict[str, Any]) -> None:
         """Refuse the changes that would make this another run, and print the others."""
-        fixed = RUN_FLAGS + NETWORK_FLAGS + (("checkpoint",) if self.args.checkpoint else ())
-        refuse_changes(self.args, saved, fixed, f"The run in {self.folder}", "Use a new --run-dir.")
-        if (backend := saved.get("env_backend", "gymnasium")) != getattr(self.args, "env_backend", "gymnasium"):
-            raise UserError(f"The run in {self.folder} needs ppo_fast.py --env-backend {backend}, or a new --run-dir.")
+        fixed = (*RUN_FLAGS, *NETWORK_FLAGS, "env_wrappers", *["checkpoint"] * bool(self.args.checkpoint))
+        refuse_changes(self.args, _ABSENT | saved, fixed, f"The run in {self.folder}", "Use a new --run-dir.")
         for name, before in saved.items():
             if name != "run_dir" and (value := getattr(self.args, name, before)) != before:
-                print(f"Changed: {flag(name, before)} is now {flag(name, value)}")
+                _say(f"Changed: {flag(name, before)} is now {flag(name, value)}")
 
     def begin(self) -> None:
-        spaces = (f"{name}: {size}" for name, size in spaces_of(self.agent).items())
-        print(f"Run folder: {self.folder}", *spaces, sep="\n", flush=True)
-        source, copied = Path(__file__).read_bytes(), self.folder / Path(__file__).name
-        if copied.exists() and copied.read_bytes() != source:  # edited since the run began: keep both
-            copied = copied.with_stem(f"{copied.stem}_from_step_{self.global_step}")
-        write_file(copied, source)
+        _say(f"Run folder: {self.folder}", *(f"{name}: {size}" for name, size in spaces_of(self.agent).items()))
+        source, self._script = Path(__file__).read_bytes(), self.folder / Path(__file__).name
+        if self._script.exists() and self._script.read_bytes() != source:  # edited since the run began: keep both
+            self._script = self._script.with_stem(f"{self._script.stem}_from_step_{self.global_step}")
+        write_file(self._script, source)
         self.first_update = self.num_updates
         with self.interrupts.allowed():  # W&B may wait for a login or for the network
             self.logger = Logger(self.args, self.folder, self.run_id, self.global_step)
         self.write_summary("running")
 
-    def record(self, metrics: dict[str, float]) -> None:
-        """Count an update and log it; evaluate and save if it is time."""
-        args = self.args
-        self.global_step, self.num_updates = self.global_step + args.batch_size, self.num_updates + 1
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        self._began = time.perf_counter()
+        with self.interrupts.allowed():
+            yield
+        self._collected = time.perf_counter()
+
+    def check(self, rollout: Rollout) -> None:
+        """Refuse a NaN or an infinity from the env, and warn of its first spike."""
+        self._example, layout = rollout.obs[-1, :8], self.agent.layout
+        peak = torch.stack([bound for x in (rollout.obs, rollout.final_obs, rollout.rewards) for bound in x.aminmax()])
+        if not peak.isfinite().all():
+            check_finite(rollout, layout, self.global_step)
+        if not self._warned and (peak[:4].abs().max() > 10 * _LARGEST_BONUS or peak[4:].abs().max() > _LARGEST_BONUS):
+            least = peak.new_tensor([10] * 2 * len(layout.keys) + [1]) * _LARGEST_BONUS
+            if found := _find(rollout, layout, self.global_step, lambda x: x != _without_spikes(x, least)):
+                self._warned = True
+                warnings.warn(f"{found} Normalizers clip such spikes and leave them out. Check the env.", stacklevel=1)
+
+    def count_and_log(self, metrics: dict[str, float]) -> None:
+        """An update is done."""
+        self.global_step, self.num_updates = self.global_step + self.args.batch_size, self.num_updates + 1
+        if self.envs:
+            metrics["time/rollout"] = self._collected - self._began
+            metrics["time/update"] = time.perf_counter() - self._collected
         metrics["charts/learning_rate"] = self.parts["optimizer"].param_groups[0]["lr"]
-        metrics["charts/action_std"] = self.agent.log_std.exp().mean().item()
-        metrics["charts/SPS"] = (self.global_step - self.first_step) / (time.perf_counter() - self.started)
-        self.log(metrics)
-        mostly_rejected = metrics["update/rejected_steps"] > metrics["update/optimizer_steps"]
-        self.bad_updates = self.bad_updates + 1 if mostly_rejected else 0
+        self.log(metrics | {"charts/SPS": self.progress()["sps"]})
+        self.bad_updates = self.bad_updates + 1 if self.last_update.mostly_rejected else 0
         if self.bad_updates >= 5:
             culprits = [tag for tag, value in metrics.items() if not math.isfinite(value)] or ["losses/grad_norm"]
             raise UserError(
                 f"Gradients were not finite for {self.bad_updates} updates in a row, nor {', '.join(culprits)}. "
                 "Check the loss and the size of observations and rewards, or lower --learning-rate."
             )
-        if args.eval_interval and self.num_updates % args.eval_interval == 0 and self.has_budget:
+        self.env_state = _env_state(self.envs) if self.envs else {}
+
+    def evaluate_if_due(self) -> None:
+        if self.args.eval_interval and self.num_updates % self.args.eval_interval == 0 and self.has_budget:
             self.evaluate()
-        if args.save_interval and self.num_updates % args.save_interval == 0:
-            kept = [f"update_{self.num_updates}.pt"] if args.keep_checkpoints else []
-            self.save(*kept)
+
+    def save_if_due(self) -> None:
+        if self.args.save_interval and self.num_updates % self.args.save_interval == 0:
+            self.save(*[f"update_{self.num_updates}.pt"] * self.args.keep_checkpoints)
+
+    def record(self, metrics: dict[str, float]) -> None:
+        """The last three steps of `train` in one, for a loop that has only an update's tags."""
+        self.last_update = _from_tags(metrics, self.args)
+        spread = self.agent.sample(self._example.to(_device(self.agent)), draw_noise(self.agent, 0, 1).sum(0))[3]
+        self.count_and_log(metrics | {"charts/action_std": spread.exp().mean().item()})
+        self.evaluate_if_due()
+        self.save_if_due()
 
     def log(self, metrics: dict[str, float]) -> None:
         self.metrics |= metrics
@@ -1282,10 +1713,11 @@ class Run:
 
     def evaluate(self) -> None:
         with self.interrupts.allowed():
-            result = evaluate(self.agent, self.args) if self.args.eval_episodes else None
+            result = evaluate(self.agent, self.args, self.env_state) if self.args.eval_episodes else None
             began = time.perf_counter()  # until the closing one, videos get a twentieth of the time
             if self.args.capture_video and (not self.has_budget or self.filming < (began - self.started) / 20):
-                write_file(path := self.folder / "videos" / f"step_{self.global_step}.mp4", film(self.agent, self.args))
+                path = self.folder / "videos" / f"step_{self.global_step}.mp4"
+                write_file(path, film(self.agent, self.args, env_state=self.env_state))
                 self.logger.log_video(path, self.global_step)
                 self.filming += time.perf_counter() - began
         if result:
@@ -1303,110 +1735,87 @@ class Run:
 
     def save(self, *also: str) -> None:
         if self.args.save_model:
+            run = self.progress() | {"first_step": self.first_step, "best_return": self.best_return}
+            run |= {"last": dataclasses.astuple(self.last_update), "script": self._script.name}
             checkpoint = {name: part.state_dict() for name, part in self.parts.items()} | {
                 "format_version": FORMAT_VERSION,
-                "args": vars(self.args),
+                "args": self.flags,
                 "spaces": spaces_of(self.agent),
                 "global_step": self.global_step,
                 "num_updates": self.num_updates,
                 "rng": rng_states(),
-                "run": self.progress() | {"first_step": self.first_step, "best_return": self.best_return},
+                "run": json.loads(strict_json(run)) | {"env": self.env_state} | _interface(self.agent, self._example),
             }
             for name in (*also, "latest.pt"):
                 save_checkpoint(self.folder / name, checkpoint)
         self.write_summary("running")
 
     def write_summary(self, status: str) -> None:
-        versions = {"python": sys.version.split()[0]}
-        for package in ("torch", "gymnasium", "numpy", "mujoco"):
-            if package in sys.modules:
-                versions[package] = str(sys.modules[package].__version__)
+        packages = [name for name in ("torch", "gymnasium", "numpy", "mujoco") if name in sys.modules]
+        versions = {"python": sys.version.split()[0]} | {name: str(sys.modules[name].__version__) for name in packages}
         counters = {"status": status, "global_step": self.global_step, "num_updates": self.num_updates}
-        self.summary = counters | self.progress() | {"args": vars(self.args), "versions": versions}
+        self.summary = counters | self.progress() | {"args": self.flags, "versions": versions}
         write_file(self.folder / "summary.json", strict_json(self.summary, indent=2).encode())
 
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self.lock.release)
-            if not self.already_finished:
-                status = "failed"
-                try:
-                    status = self.end(error)
-                finally:
-                    self.logger.close(failed=status == "failed")
-                    try:
-                        self.write_summary(status)
-                    except UserError:
-                        if status != "failed":  # do not hide the first error
-                            raise
-                if status == "interrupted":
-                    print(f"Interrupted at step {self.global_step}. To go on, add: --run-dir {self.folder}")
-                    sys.exit(128 + (self.interrupts.received or signal.SIGINT))
-
     def end(self, error: BaseException | None) -> str:
-        if error is not None and not isinstance(error, KeyboardInterrupt):
-            return "failed"
-        if self.num_updates > self.first_update:
+        """Save the learner if it is whole, finish if nothing is in the way, and give the status."""
+        stopped = isinstance(error, KeyboardInterrupt) or error is not None and self.interrupts.received > 0
+        if (
+            error is None or self.interrupts.whole or type(error) is KeyboardInterrupt
+        ) and self.num_updates > self.first_update:
             self.save()
         if error is None:
             with contextlib.suppress(KeyboardInterrupt):
                 self.evaluate()
                 self.save()
+                if self.args.export:
+                    export_onnx(self.agent, self.args.export)
                 return "finished"
-        return "interrupted"
+        return "interrupted" if stopped or error is None else "failed"
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        status = "failed"
+        with contextlib.ExitStack() as stack:  # these run last to first, each even if the one before it fails
+            if not self.args.check:
+                stack.callback(self.lock.release)
+            if not self.already_finished:
+                stack.callback(lambda: self.logger.close(failed=status == "failed"))
+                stack.callback(lambda: self.write_summary(status))
+                status = self.end(error)
+        if status == "interrupted":
+            _say(f"Interrupted at step {self.global_step}. To go on, add: --run-dir {shlex.quote(str(self.folder))}")
+            sys.exit(128 + (self.interrupts.received or signal.SIGINT))
 
 
 def evaluate_checkpoint(args: Args, device: torch.device) -> dict[str, Any]:
     checkpoint = load_checkpoint(str(args.checkpoint))
+    env_state = checkpoint["run"].get("env") if args.env_id == checkpoint["args"]["env_id"] else None
     with own_envs(args, 1) as envs:
         agent = Agent(envs.layout, envs.action_space, args).to(device)
+        require(
+            args,
+            "watch",
+            lambda x: not x or "human" in envs.env.metadata.get("render_modes", ()),
+            "for an env with render_mode='human'",
+        )
     restore({"agent": agent}, checkpoint, args, args.checkpoint)
     check_outputs(agent, args)
+    if args.check:
+        return {"eval": None}
     if args.capture_video:
-        folder = Path(args.run_dir or Path(str(args.checkpoint)).parent)
-        write_file(path := folder / "videos" / f"evaluate_{time.time_ns()}.mp4", film(agent, args))
+        path = Path(args.run_dir or Path(str(args.checkpoint)).parent, "videos", f"evaluate_{time.time_ns()}.mp4")
+        write_file(path, film(agent, args, env_state=env_state))
         print(f"Video: {path}")
     if args.export:
         export_onnx(agent, args.export)
-    return {"eval": evaluate(agent, args) if args.eval_episodes else {"episodes": 0}}
+    return {"eval": evaluate(agent, args, env_state) if args.eval_episodes else {"episodes": 0}}
 
 
-# ----------------------------------------------------- Training -----------------------------------------------------
-
-
-def train(args: Args) -> dict[str, Any]:
-    """Train, or go on training, and return what summary.json holds."""
-    check_args(args)
-    device = set_up_torch(args)
-    with contextlib.closing(make_envs(args, args.num_envs)) as envs:
-        agent = Agent(envs.layout, envs.action_space, args).to(device)
-        optimizer = torch.optim.Adam(parameter_groups(agent), args.learning_rate, eps=1e-5, fused=True)
-        scale_rewards, episodes = RewardScaler(args.gamma, args.norm_reward).to(device), Episodes()
-        check_outputs(agent, args)
-        parts = {"agent": agent, "optimizer": optimizer, "reward_scaler": scale_rewards}
-
-        with Interrupts() as interrupts, Run(args, parts, interrupts) as run:
-            envs.reset(derive_seed(args.seed, 0, run.num_updates))
-            while run.has_budget:
-                began = time.perf_counter()
-                with interrupts.allowed():
-                    rollout = collect_rollout(agent, envs, draw_noise(agent, args.num_steps, args.num_envs))
-                check_finite(rollout, envs.layout, run.global_step)
-                metrics = episode_means(episodes.finished(rollout))
-                rewards = scale_rewards(rollout.rewards, rollout.done)
-                if agent.actor_norm.count == 0:  # the very first rollout only primes the normalizers
-                    agent.update_normalizers(rollout.obs)
-                    continue
-
-                collected = time.perf_counter()
-                schedule_lr(optimizer, run.metrics, run.global_step, args)
-                metrics |= update(agent, optimizer, make_batch(agent, rollout, rewards, args), args)
-                agent.update_normalizers(rollout.obs)  # only now, so that the update's first ratio was 1
-                metrics |= {"time/rollout": collected - began, "time/update": time.perf_counter() - collected}
-                run.record(metrics)
-    if args.export:
-        export_onnx(agent, args.export)
-    return run.summary
+@contextlib.contextmanager
+def _open_run(args: Args, parts: dict[str, Any], envs: Envs) -> Iterator[Run]:
+    check_outputs(parts["agent"], args)
+    with Interrupts() as interrupts, Run(args, parts, interrupts, envs) as run:
+        yield run
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -1426,6 +1835,39 @@ def main(argv: Sequence[str] | None = None) -> None:
     if summary and summary["eval"]:
         print(strict_json(summary["eval"]))
 
+
+# -------------------------- Plumbing: names that programs may call, though `train` does not ---------------------------
+
+
+def _from_tags(tags: dict[str, float], args: Args) -> LastUpdate:
+    if not tags:
+        return LastUpdate()
+    stopped_at = tags["update/epochs"] / args.update_epochs if tags["update/early_stopped"] else None
+    return LastUpdate(
+        tags["update/last_kl"], stopped_at, tags["update/rejected_steps"] > tags["update/optimizer_steps"]
+    )
+
+
+def schedule_lr(optimizer: Any, last: dict[str, float], global_step: int, args: Args) -> None:
+    set_learning_rates(optimizer, _from_tags(last, args), global_step, args)
+
+
+def _act(self: Agent, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean, and the env's action with `noise` added, which the caller has scaled."""
+    mean = self.sample(obs, noise)[2]
+    return mean, self.to_env((mean + noise).nan_to_num())
+
+
+def _sampler(agent: Agent, act: Callable) -> Callable:
+    def sample(obs: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+        spread = agent.sample(obs, noise)[3]
+        mean, env_action = act(obs, noise * spread.exp())
+        return env_action, mean + noise * spread.exp(), mean, spread
+
+    return sample
+
+
+Agent.act = _act  # type: ignore[attr-defined]
 
 if __name__ == "__main__":
     main()

@@ -1,36 +1,32 @@
-"""A top-level name that two scripts share has the same text in both.
+"""The plumbing is one block with the same text in all three scripts, and so is every other name that they share.
 
 `python tests/test_same_text.py --fix` copies the reference's text into the other two.
 """
 
 import ast
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-EVERYWHERE = {
-    "Args": "its own flags",
-    "RUN_FLAGS": "some of which a resumed run cannot change",
-    "train": "its own loop",
-}
+EVERYWHERE = {"Args": "its own flags", "train": "its own loop"}
 EXCEPTIONS = {
     "ppo_fast.py": EVERYWHERE
     | {
         "make_envs": "other simulators",
         "moments": "averaged over ranks",
-        "scaled_step": "not needed: FlatAdam has a rate for each weight",
         "update": "the step is one compiled graph",
     },
-    "ppo_amp.py": EVERYWHERE | {"NETWORK_FLAGS": "the discriminator is a network too"},
+    "ppo_amp.py": EVERYWHERE,
 }
+PLUMBING = re.compile(r"^# -+ Plumbing: flags.*^Agent.act = .*?\n", re.MULTILINE | re.DOTALL)
 
 
-def definitions(name):
+def definitions(source):
     """Top-level name -> its source, with decorators and any trailing comment."""
-    source, found = (ROOT / name).read_text(), {}
-    lines = source.splitlines(keepends=True)
+    lines, found = source.splitlines(keepends=True), {}
     for node in ast.parse(source).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
             first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
@@ -39,11 +35,16 @@ def definitions(name):
     return found
 
 
+def text(name="ppo_continuous.py"):
+    return (ROOT / name).read_text()
+
+
 @pytest.mark.parametrize("name", EXCEPTIONS)
 def test_shared_definitions_are_identical_and_the_exceptions_are_real(name):
-    theirs = definitions(name)
-    differing = {key for key, text in definitions("ppo_continuous.py").items() if theirs.get(key) != text}
+    theirs = definitions(text(name))
+    differing = {key for key, source in definitions(text()).items() if theirs.get(key) != source}
     assert differing == set(EXCEPTIONS[name]), "python tests/test_same_text.py --fix copies from the reference"
+    assert PLUMBING.search(text(name))[0] == PLUMBING.search(text())[0]
 
 
 def test_the_fast_script_has_the_reference_s_flags_with_the_same_defaults(reference, fast, amp):
@@ -52,17 +53,25 @@ def test_the_fast_script_has_the_reference_s_flags_with_the_same_defaults(refere
     assert flags.keys() <= vars(amp.Args()).keys()
 
 
+@pytest.mark.parametrize("name", ["ppo_continuous.py", *EXCEPTIONS])
+def test_the_algorithm_comes_first_and_the_plumbing_assumes_nothing_of_it(name):
+    top, _ = text(name).split("= THE FOLD =")
+    names = list(definitions(top))
+    assert names[:2] == ["Args", "train"]
+    assert {"Agent", "collect_rollout", "compute_gae", "ppo_loss", "update", "set_learning_rates"} <= set(names)
+    assert not re.search(r"log_std|gaussian|ppo_\w+\.py", PLUMBING.search(text(name))[0], re.IGNORECASE)
+
+
 def fix():
     for name, exceptions in EXCEPTIONS.items():
-        source, theirs, previous = (ROOT / name).read_text(), definitions(name), ""
-        for key, text in definitions("ppo_continuous.py").items():
-            if key in exceptions.keys() - theirs.keys():
-                continue
+        source = text(name).replace(PLUMBING.search(text(name))[0], PLUMBING.search(text())[0])
+        theirs, previous = definitions(source), ""
+        for key, ours in definitions(text()).items():
             if key not in theirs:
-                source = source.replace(previous, f"{previous}\n\n{text}", 1)
+                source = source.replace(previous, f"{previous}\n\n{ours}", 1)
             elif key not in exceptions:
-                source = source.replace(theirs[key], text, 1)
-            previous = theirs[key] if key in exceptions else text
+                source = source.replace(theirs[key], ours, 1)
+            previous = theirs[key] if key in exceptions else ours
         (ROOT / name).write_text(source)
 
 
