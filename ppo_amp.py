@@ -1080,6 +1080,8 @@ def check_args(args: Args) -> None:
     require(args, "export", lambda x: not (Path(x).is_dir() or x.endswith(".pt")), "a file name such as policy.onnx")
     require(args, "env_kwargs", _is_json_object, """a JSON object, such as '{"g": 9.8}'""")
     require(args, "env_wrappers", _is_json_object, """a JSON object, such as '{"RepeatAction": {"num_repeats": 2}}'""")
+    pairs = json.loads(args.env_wrappers, object_pairs_hook=list)
+    require(args, "env_wrappers", lambda _: len(pairs) == len(dict(pairs)), "free of names that come twice")
 
 
 def _respell(argv: Sequence[str]) -> Iterator[str]:
@@ -1097,8 +1099,10 @@ def _respell(argv: Sequence[str]) -> Iterator[str]:
                 words = [option, *map(str, value)]
             elif "int" in kind and isinstance(value, float) and value.is_integer():
                 words = [option, str(int(value))]
-            elif "None" in kind and value is None or isinstance(value, dict) and not _is_json_object(text):
-                words = [option, "None" if value is None else json.dumps(value)]
+            elif "None" in kind and "str" not in kind and value is None:
+                words = [option, "None"]
+            elif name in ("env_kwargs", "env_wrappers") and not _is_json_object(text):
+                words = [option, json.dumps(value)]
         yield from words
 
 
@@ -1518,7 +1522,7 @@ def _set_env_state(envs: Envs, state: dict[str, Any] | None) -> None:
 
 
 def _check_env(envs: Envs, args: Args) -> None:
-    """Try the env's contract before training, on a second instance if evaluation is going to need one."""
+    """Try the env's contract before training, on a second instance unless there may be none."""
     name, state = f"--env-id {args.env_id}", _env_state(envs)
     if isinstance(envs.action_space, gym.spaces.Box):
         reach = _box_bounds(envs.action_space, args)["scale"]
@@ -1527,7 +1531,7 @@ def _check_env(envs: Envs, args: Args) -> None:
             if len(stuck) == len(reach):
                 raise UserError(problem)
             warnings.warn(problem, stacklevel=1)
-        if reach.max() >= 50 and (noise := args.init_std * reach.max()) > 2:
+        if reach.max() >= 50 and (noise := getattr(args, "init_std", 0) * reach.max()) > 2:
             fix = f"""--env-wrappers '{{"ClipAction": {{}}}}' or --init-std {max(0.4 / reach.max(), MIN_STD):.2g}"""
             warnings.warn(f"{name}: its bounds make the noise {noise:.0f} wide. If they mean none: {fix}", stacklevel=1)
     for wrapper in {type(x).__name__ for x in _layers(envs)} & {"NormalizeObservation", "NormalizeReward"}:
@@ -1536,7 +1540,8 @@ def _check_env(envs: Envs, args: Args) -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(set_rng_states, rng_states())
         try:
-            trial = stack.enter_context(own_envs(args, 1)) if args.eval_episodes else envs
+            another = args.eval_episodes or isinstance(envs, SingleEnvs) and envs.num_envs > 1
+            trial = stack.enter_context(own_envs(args, 1)) if another else envs
         except Exception as error:
             raise UserError(f"{name}: evaluation needs a second instance ({error!r}). Add --eval-episodes 0.") from None
         _set_env_state(trial, state)
@@ -1549,8 +1554,10 @@ def _check_env(envs: Envs, args: Args) -> None:
             raise UserError(f"{name}: reset(*, seed=None, options=None) must return (obs, info), but gave {result!r}.")
         if env:
             action, device = np.asarray(env.action_space.sample()), getattr(tree_leaves(result)[0], "device", "cpu")
-            if len(env.step(action if device == "cpu" else torch.tensor(action, device=device))) != 5:
+            if len(result := env.step(action if device == "cpu" else torch.tensor(action, device=device))) != 5:
                 raise UserError(f"{name}: step must return (obs, reward, terminated, truncated, info): split `done`.")
+            if env.observation_space is trial.layout.space:  # no wrapper has changed it
+                trial.layout.write(np.empty(len(trial.layout.keys)), result[0])
         _set_env_state(trial, state)
 
 
@@ -1905,7 +1912,7 @@ def load_policy(path: str | Path) -> Callable[[Any], Any]:
     def policy(obs: Any) -> Any:
         values = {key: functools.reduce(operator.getitem, found[key][0], obs) for key in groups["actor"]}
         key, first = next(iter(values.items()))
-        arrays = {key: np.array(x.cpu() if isinstance(x, Tensor) else x) for key, x in values.items()}
+        arrays = {key: x.numpy(force=True) if isinstance(x, Tensor) else np.array(x) for key, x in values.items()}
         one = arrays[key].ndim <= len(found[key][1].shape or ())
         actions = agent(layout.flatten({key: x[None] if one else x for key, x in arrays.items()}))[0 if one else ...]
         return actions.to(first.device) if isinstance(first, Tensor) else actions.numpy().astype(action_space.dtype)[()]
@@ -1968,21 +1975,25 @@ class Interrupts(contextlib.AbstractContextManager):
         self.whole = False
 
 
-@contextlib.contextmanager
-def _printing() -> Iterator[None]:
-    """When nobody reads the output any more, as after `| head`, the run ends as it would on SIGTERM."""
-    try:
-        yield
-        sys.stdout.flush()
-    except OSError:
-        for descriptor in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        signal.raise_signal(signal.SIGTERM)
+class _Output:
+    """A stream. When nobody reads it any more, as after `| head`, the run ends as it would on SIGTERM."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            print(text, end="", file=self.stream, flush=True)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+            signal.raise_signal(signal.SIGTERM)
 
 
 def _say(*lines: str) -> None:
-    with _printing():
-        print(*lines, sep="\n")
+    _Output(sys.stdout).write("\n".join(lines) + "\n")
 
 
 class Logger:
@@ -2004,8 +2015,9 @@ class Logger:
             self.events = RecordWriter(open(self.path, "wb", buffering=0))
         self.write(file_version="brain.Event:2")
         self.write(step=global_step + 1, session_log={"status": "START"})  # hides what a killed run logged past here
-        pace = {"mininterval": 0.2 if sys.stderr.isatty() else 30, "miniters": 1, "delay": 1e-9}  # drawn by `log` alone
-        self.bar = tqdm(total=args.total_timesteps, initial=global_step, unit="step", unit_scale=True, **pace)
+        look = dict(unit="step", unit_scale=True, miniters=1, file=_Output(sys.stderr), dynamic_ncols=True)
+        pause = 0.2 if sys.stderr.isatty() else 30
+        self.bar = tqdm(total=args.total_timesteps, initial=global_step, mininterval=pause, delay=1e-9, **look)
 
     def write(self, **event: Any) -> None:
         with writing(self.path):  # one event for all tags: SummaryWriter's one for each costs ten times as much
@@ -2016,8 +2028,7 @@ class Logger:
         self.track(lambda: metrics, global_step)
         if "charts/episodic_return" in metrics:
             self.bar.set_postfix_str(f"return {metrics['charts/episodic_return']:.1f}", refresh=False)
-        with _printing():
-            self.bar.update(global_step - self.bar.n)
+        self.bar.update(global_step - self.bar.n)
 
     def log_video(self, path: Path, global_step: int) -> None:
         self.track(lambda: {"video": sys.modules["wandb"].Video(str(path), format="mp4")}, global_step)
@@ -2032,8 +2043,7 @@ class Logger:
 
     def close(self, failed: bool) -> None:
         self.events.close()
-        with _printing():
-            self.bar.close()
+        self.bar.close()
         with contextlib.suppress(Exception):  # there is no W&B run, or it has failed: the results are on disk
             self.wandb.finish(exit_code=int(failed))
 
@@ -2098,7 +2108,7 @@ class Run:
             seed_everything(args.seed)
         if args.learning_rate != saved["learning_rate"]:
             optimizer.param_groups[0]["lr"] = args.learning_rate
-        if args.init_std != saved["init_std"]:
+        if hasattr(args, "init_std") and args.init_std != saved.get("init_std"):
             self.agent.set_std(args.init_std)
 
     def resume(self) -> None:
@@ -2287,12 +2297,13 @@ def evaluate_checkpoint(args: Args, device: torch.device) -> dict[str, Any]:
     env_state = checkpoint["run"].get("env") if args.env_id == checkpoint["args"]["env_id"] else None
     with own_envs(args, 1) as envs:
         agent = Agent(envs.layout, envs.action_space, args).to(device)
-        require(
-            args,
-            "watch",
-            lambda x: not x or "human" in envs.env.metadata.get("render_modes", ()),
-            "for an env with render_mode='human'",
-        )
+        can_show = "human" in getattr(envs.env, "metadata", {}).get("render_modes", ())
+        require(args, "watch", lambda x: not x or can_show, "for an env that has render_mode='human'")
+        blind = sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"} & os.environ.keys()
+        if args.watch and blind and hasattr(envs.env.unwrapped, "mujoco_renderer"):  # its window would abort us
+            raise UserError("--watch needs a display. Without one, use --capture-video.")
+        if args.watch and blind:
+            warnings.warn("There is no display for --watch. Without one, use --capture-video.", stacklevel=1)
     restore({"agent": agent}, checkpoint, args, args.checkpoint)
     check_outputs(agent, args)
     if args.check:

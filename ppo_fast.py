@@ -669,8 +669,7 @@ def compile_function(function: Callable, inputs: Sequence[Tensor]) -> Callable:
 
 
 def _note(text: str) -> None:
-    with _printing():
-        tqdm.write(text, sys.stderr)
+    _Output(sys.stderr).write(f"{text}\n")
 
 
 def capture(function: Callable, state: Sequence[Tensor], inputs: Sequence[Tensor]) -> Callable:
@@ -1087,9 +1086,9 @@ def make_maniskill(args: Args, num_envs: int, **extra: Any) -> "Envs":
     find_spec(args.env_id)
     if args.cuda and torch.cuda.is_available() and not extra:
         backend = f"physx_cuda:{os.environ['LOCAL_RANK']}" if world_size() > 1 else "physx_cuda"
-        env = ManiSkillVectorEnv(
-            _EndOnFailure(construct(gym.make, args, args.env_id, num_envs=num_envs, sim_backend=backend))
-        )
+        task = _EndOnFailure(construct(gym.make, args, args.env_id, num_envs=num_envs, sim_backend=backend))
+        env = ManiSkillVectorEnv(task, ignore_terminations=True)  # or it would refuse any reconfiguration_freq
+        env.ignore_terminations = False
         return VectorEnvs(env, layout_of(env.single_observation_space, env.single_action_space, args))
     singles = [construct(gym.make, args, args.env_id, sim_backend="physx_cpu", **extra) for _ in range(num_envs)]
     singles = [CPUGymWrapper(_EndOnFailure(env)) for env in singles]  # on a CPU each holds one env
@@ -1099,18 +1098,14 @@ def make_maniskill(args: Args, num_envs: int, **extra: Any) -> "Envs":
 def _configure(config: Any, settings: dict[str, Any], above: str = "") -> None:
     """Set fields of nested dataclasses and dicts, named by dots or by nested objects."""
     for path, value in settings.items():
-        name, _, rest = path.partition(".")
         fields = config if isinstance(config, dict) else getattr(config, "__dict__", {})
+        name, _, rest = (path, "", "") if path in fields else path.partition(".")  # a key may be a pattern with dots
         if name not in fields:
             raise UserError(f"--env-kwargs: the task has no '{above}{name}'. There it has: {', '.join(fields)}.")
-        if rest or isinstance(value, dict) and dataclasses.is_dataclass(fields[name]) | _holds_configs(fields[name]):
+        if rest or isinstance(value, dict) and value and fields[name]:  # {} empties a field, as in `curriculum`
             _configure(fields[name], {rest: value} if rest else value, f"{above}{name}.")
         else:
             fields[name] = tuple(value) if isinstance(fields[name], tuple) and isinstance(value, list) else value
-
-
-def _holds_configs(x: Any) -> bool:
-    return isinstance(x, dict) and any(map(dataclasses.is_dataclass, x.values()))
 
 
 def make_mjlab(args: Args, num_envs: int, **extra: Any) -> "Envs":
@@ -1131,9 +1126,14 @@ def make_mjlab(args: Args, num_envs: int, **extra: Any) -> "Envs":
             return gym.spaces.Dict({key: as_gym(part) for key, part in space.spaces.items()})
         return gym.spaces.Box(space.low, space.high, space.shape)
 
+    def reset_done(done: Tensor) -> Any:  # a reset begins a new log, in the very dict that the step returned
+        log, (obs, info) = env.extras["log"], env.reset(env_ids=done.nonzero()[:, 0])
+        info["log"] = log | info["log"]
+        return obs
+
     env.single_action_space = as_gym(env.single_action_space)
     layout = layout_of(as_gym(env.single_observation_space), env.single_action_space, args)
-    return VectorEnvs(env, layout, lambda done: env.reset(env_ids=done.nonzero()[:, 0])[0])
+    return VectorEnvs(env, layout, reset_done)
 
 
 def _make_on_backend(args: Args, num_envs: int, **extra: Any) -> "Envs":
@@ -1478,6 +1478,8 @@ def check_args(args: Args) -> None:
     require(args, "export", lambda x: not (Path(x).is_dir() or x.endswith(".pt")), "a file name such as policy.onnx")
     require(args, "env_kwargs", _is_json_object, """a JSON object, such as '{"g": 9.8}'""")
     require(args, "env_wrappers", _is_json_object, """a JSON object, such as '{"RepeatAction": {"num_repeats": 2}}'""")
+    pairs = json.loads(args.env_wrappers, object_pairs_hook=list)
+    require(args, "env_wrappers", lambda _: len(pairs) == len(dict(pairs)), "free of names that come twice")
 
 
 def _respell(argv: Sequence[str]) -> Iterator[str]:
@@ -1495,8 +1497,10 @@ def _respell(argv: Sequence[str]) -> Iterator[str]:
                 words = [option, *map(str, value)]
             elif "int" in kind and isinstance(value, float) and value.is_integer():
                 words = [option, str(int(value))]
-            elif "None" in kind and value is None or isinstance(value, dict) and not _is_json_object(text):
-                words = [option, "None" if value is None else json.dumps(value)]
+            elif "None" in kind and "str" not in kind and value is None:
+                words = [option, "None"]
+            elif name in ("env_kwargs", "env_wrappers") and not _is_json_object(text):
+                words = [option, json.dumps(value)]
         yield from words
 
 
@@ -1916,7 +1920,7 @@ def _set_env_state(envs: Envs, state: dict[str, Any] | None) -> None:
 
 
 def _check_env(envs: Envs, args: Args) -> None:
-    """Try the env's contract before training, on a second instance if evaluation is going to need one."""
+    """Try the env's contract before training, on a second instance unless there may be none."""
     name, state = f"--env-id {args.env_id}", _env_state(envs)
     if isinstance(envs.action_space, gym.spaces.Box):
         reach = _box_bounds(envs.action_space, args)["scale"]
@@ -1925,7 +1929,7 @@ def _check_env(envs: Envs, args: Args) -> None:
             if len(stuck) == len(reach):
                 raise UserError(problem)
             warnings.warn(problem, stacklevel=1)
-        if reach.max() >= 50 and (noise := args.init_std * reach.max()) > 2:
+        if reach.max() >= 50 and (noise := getattr(args, "init_std", 0) * reach.max()) > 2:
             fix = f"""--env-wrappers '{{"ClipAction": {{}}}}' or --init-std {max(0.4 / reach.max(), MIN_STD):.2g}"""
             warnings.warn(f"{name}: its bounds make the noise {noise:.0f} wide. If they mean none: {fix}", stacklevel=1)
     for wrapper in {type(x).__name__ for x in _layers(envs)} & {"NormalizeObservation", "NormalizeReward"}:
@@ -1934,7 +1938,8 @@ def _check_env(envs: Envs, args: Args) -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(set_rng_states, rng_states())
         try:
-            trial = stack.enter_context(own_envs(args, 1)) if args.eval_episodes else envs
+            another = args.eval_episodes or isinstance(envs, SingleEnvs) and envs.num_envs > 1
+            trial = stack.enter_context(own_envs(args, 1)) if another else envs
         except Exception as error:
             raise UserError(f"{name}: evaluation needs a second instance ({error!r}). Add --eval-episodes 0.") from None
         _set_env_state(trial, state)
@@ -1947,8 +1952,10 @@ def _check_env(envs: Envs, args: Args) -> None:
             raise UserError(f"{name}: reset(*, seed=None, options=None) must return (obs, info), but gave {result!r}.")
         if env:
             action, device = np.asarray(env.action_space.sample()), getattr(tree_leaves(result)[0], "device", "cpu")
-            if len(env.step(action if device == "cpu" else torch.tensor(action, device=device))) != 5:
+            if len(result := env.step(action if device == "cpu" else torch.tensor(action, device=device))) != 5:
                 raise UserError(f"{name}: step must return (obs, reward, terminated, truncated, info): split `done`.")
+            if env.observation_space is trial.layout.space:  # no wrapper has changed it
+                trial.layout.write(np.empty(len(trial.layout.keys)), result[0])
         _set_env_state(trial, state)
 
 
@@ -2303,7 +2310,7 @@ def load_policy(path: str | Path) -> Callable[[Any], Any]:
     def policy(obs: Any) -> Any:
         values = {key: functools.reduce(operator.getitem, found[key][0], obs) for key in groups["actor"]}
         key, first = next(iter(values.items()))
-        arrays = {key: np.array(x.cpu() if isinstance(x, Tensor) else x) for key, x in values.items()}
+        arrays = {key: x.numpy(force=True) if isinstance(x, Tensor) else np.array(x) for key, x in values.items()}
         one = arrays[key].ndim <= len(found[key][1].shape or ())
         actions = agent(layout.flatten({key: x[None] if one else x for key, x in arrays.items()}))[0 if one else ...]
         return actions.to(first.device) if isinstance(first, Tensor) else actions.numpy().astype(action_space.dtype)[()]
@@ -2366,21 +2373,25 @@ class Interrupts(contextlib.AbstractContextManager):
         self.whole = False
 
 
-@contextlib.contextmanager
-def _printing() -> Iterator[None]:
-    """When nobody reads the output any more, as after `| head`, the run ends as it would on SIGTERM."""
-    try:
-        yield
-        sys.stdout.flush()
-    except OSError:
-        for descriptor in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        signal.raise_signal(signal.SIGTERM)
+class _Output:
+    """A stream. When nobody reads it any more, as after `| head`, the run ends as it would on SIGTERM."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            print(text, end="", file=self.stream, flush=True)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+            signal.raise_signal(signal.SIGTERM)
 
 
 def _say(*lines: str) -> None:
-    with _printing():
-        print(*lines, sep="\n")
+    _Output(sys.stdout).write("\n".join(lines) + "\n")
 
 
 class Logger:
@@ -2402,8 +2413,9 @@ class Logger:
             self.events = RecordWriter(open(self.path, "wb", buffering=0))
         self.write(file_version="brain.Event:2")
         self.write(step=global_step + 1, session_log={"status": "START"})  # hides what a killed run logged past here
-        pace = {"mininterval": 0.2 if sys.stderr.isatty() else 30, "miniters": 1, "delay": 1e-9}  # drawn by `log` alone
-        self.bar = tqdm(total=args.total_timesteps, initial=global_step, unit="step", unit_scale=True, **pace)
+        look = dict(unit="step", unit_scale=True, miniters=1, file=_Output(sys.stderr), dynamic_ncols=True)
+        pause = 0.2 if sys.stderr.isatty() else 30
+        self.bar = tqdm(total=args.total_timesteps, initial=global_step, mininterval=pause, delay=1e-9, **look)
 
     def write(self, **event: Any) -> None:
         with writing(self.path):  # one event for all tags: SummaryWriter's one for each costs ten times as much
@@ -2414,8 +2426,7 @@ class Logger:
         self.track(lambda: metrics, global_step)
         if "charts/episodic_return" in metrics:
             self.bar.set_postfix_str(f"return {metrics['charts/episodic_return']:.1f}", refresh=False)
-        with _printing():
-            self.bar.update(global_step - self.bar.n)
+        self.bar.update(global_step - self.bar.n)
 
     def log_video(self, path: Path, global_step: int) -> None:
         self.track(lambda: {"video": sys.modules["wandb"].Video(str(path), format="mp4")}, global_step)
@@ -2430,8 +2441,7 @@ class Logger:
 
     def close(self, failed: bool) -> None:
         self.events.close()
-        with _printing():
-            self.bar.close()
+        self.bar.close()
         with contextlib.suppress(Exception):  # there is no W&B run, or it has failed: the results are on disk
             self.wandb.finish(exit_code=int(failed))
 
@@ -2496,7 +2506,7 @@ class Run:
             seed_everything(args.seed)
         if args.learning_rate != saved["learning_rate"]:
             optimizer.param_groups[0]["lr"] = args.learning_rate
-        if args.init_std != saved["init_std"]:
+        if hasattr(args, "init_std") and args.init_std != saved.get("init_std"):
             self.agent.set_std(args.init_std)
 
     def resume(self) -> None:
@@ -2685,12 +2695,13 @@ def evaluate_checkpoint(args: Args, device: torch.device) -> dict[str, Any]:
     env_state = checkpoint["run"].get("env") if args.env_id == checkpoint["args"]["env_id"] else None
     with own_envs(args, 1) as envs:
         agent = Agent(envs.layout, envs.action_space, args).to(device)
-        require(
-            args,
-            "watch",
-            lambda x: not x or "human" in envs.env.metadata.get("render_modes", ()),
-            "for an env with render_mode='human'",
-        )
+        can_show = "human" in getattr(envs.env, "metadata", {}).get("render_modes", ())
+        require(args, "watch", lambda x: not x or can_show, "for an env that has render_mode='human'")
+        blind = sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"} & os.environ.keys()
+        if args.watch and blind and hasattr(envs.env.unwrapped, "mujoco_renderer"):  # its window would abort us
+            raise UserError("--watch needs a display. Without one, use --capture-video.")
+        if args.watch and blind:
+            warnings.warn("There is no display for --watch. Without one, use --capture-video.", stacklevel=1)
     restore({"agent": agent}, checkpoint, args, args.checkpoint)
     check_outputs(agent, args)
     if args.check:

@@ -121,6 +121,8 @@ def record(jobs: list[Job], out: Path) -> None:
     try:
         for job in jobs:
             (out / job.name).mkdir(parents=True, exist_ok=True)
+            if not has_trained(out / job.name):  # or the flags of an earlier start would be this one's defaults
+                (out / job.name / "summary.json").unlink(missing_ok=True)
         write_manifest(out, list((known | {job.name: job for job in jobs}).values()))
     except OSError as error:
         raise SystemExit(f"error: --out {out}: {error}") from None

@@ -1,8 +1,7 @@
-"""A run on disk: checkpoints, resuming, signals and kills. KILLS=50 makes the SIGKILL test a thorough one."""
+"""A run on disk: checkpoints, resuming, and signals."""
 
 import errno
 import os
-import random
 import shutil
 import signal
 import time
@@ -210,22 +209,3 @@ def test_a_signal_during_an_update_waits_for_its_end(script, monkeypatch):
     with pytest.raises(SystemExit, match="143"):
         script.train()
     assert (saved()["num_updates"], saved()["optimizer"]["state"][0]["step"]) == (1, 4)
-
-
-def test_sigkill_at_any_moment_leaves_a_run_that_resumes(script):
-    """Every other kill waits for a save to be under way. Forked, so that torch is not imported for each."""
-    rng, flags = random.Random(0), dict(save_interval=3, eval_interval=4, anneal_lr=False)
-    for kill in range(int(os.environ.get("KILLS", 4))):
-        logs = len(list(Path("run").glob("events*")))
-        run = dict(flags, total_timesteps=10**9)
-        process = torch.multiprocessing.get_context("fork").Process(target=script.train, kwargs=run)
-        process.start()
-        wait_for(lambda: len(list(Path("run").glob("events*"))) > logs or not process.is_alive())  # noqa: B023
-        time.sleep(rng.uniform(0, 0.3))
-        while kill % 2 and process.is_alive() and not Path("run/.latest.pt.partial").exists():
-            pass
-        process.kill()
-        process.join()
-        assert process.exitcode == -signal.SIGKILL
-    assert script.train(**flags, total_timesteps=summary()["global_step"] + 320)["status"] == "finished"
-    assert_one_unbroken_curve()

@@ -1,0 +1,130 @@
+"""Envs as people write them: each has one of the faults or habits that real simulators have."""
+
+import multiprocessing
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict
+from probes import box
+
+
+class Aim(gym.Env):
+    """Twenty steps of: see a target, and pay the squared gap to it. An episode is worth about -1.7 unlearned."""
+
+    dt, metadata = 0.1, {"render_modes": ["human"], "render_fps": 10}
+
+    def __init__(self, fault=None, at=0, spike=1e6, scale=1.0, offset=0.0, wakes=0, bound=1.0, speed=1.0, **rest):
+        self.action_space = Box(-np.float32(bound), np.float32(bound), (1,))
+        self.observation_space = Dict(target=box(1), command=box(3), amp=box(1))
+        self.fault, self.at, self.spike, self.steps = fault, at, spike, 0
+        self.scale, self.offset, self.wakes, self.speed = scale, offset, wakes, speed
+        self.render_mode = rest.get("render_mode")
+
+    def observe(self):
+        self.target = self.np_random.uniform(-0.5, 0.5)
+        shown = self.offset + self.scale * self.target * (self.steps >= self.wakes)
+        return {"target": np.float32([shown]), "command": np.float32([self.speed, 0, 0.64]), "amp": np.float32([0])}
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe() if self.fault == "old reset" else (self.observe(), {})
+
+    def step(self, action):
+        self.t, self.steps = self.t + 1, self.steps + 1
+        reward, obs = -(float(action[0] - self.target) ** 2), self.observe()
+        fault = self.fault if self.steps >= self.at else None
+        if self.steps == self.at and fault == "observation":
+            obs["target"][:] = self.spike
+        if self.steps == self.at and fault == "reward":
+            reward = -self.spike
+        if fault == "short":
+            obs["command"] = 1.0
+        if fault == "four values":
+            return obs, reward, False, {}
+        reward = np.array([reward]) if fault == "reward array" else reward
+        info = {"log": {"gap": 2.0, "note": "text"} | ({"last": self.t} if self.t == 20 else {})}
+        return obs, reward, False, self.t == 20 and fault != "endless", info | {"is_success": np.bool_(self.t == 20)}
+
+
+class NoSeed(Aim):
+    def reset(self):
+        return super().reset()
+
+
+class Lonely(gym.vector.SyncVectorEnv):
+    """A simulator that allows one instance."""
+
+    alive = False
+
+    def __init__(self, num_envs):
+        if Lonely.alive:
+            raise RuntimeError("a simulation context already exists")
+        super().__init__([Aim] * num_envs, autoreset_mode="SameStep")
+        Lonely.alive = True
+
+    def close(self):
+        Lonely.alive = False
+
+
+class Curriculum(Aim):
+    """Its level rises with every step, and is what a step pays."""
+
+    level = 0
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        self.level += np.int64(1)
+        return obs, float(self.level), *rest
+
+    def state_dict(self):
+        return {"level": self.level} | ({"array": np.zeros(2)} if self.fault == "array" else {})
+
+    def load_state_dict(self, state):
+        self.level = state["level"]
+
+
+class Parent(Aim):
+    """Has a child process, which `close` terminates and waits for. Every child's id is left in a file."""
+
+    def __init__(self, forks=False, **rest):
+        super().__init__(**rest)
+        if forks:
+            self.child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+            self.child.start()
+        else:
+            self.child = subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        Path(f"child-{self.child.pid}").touch()
+
+    def step(self, action):
+        if self.fault == "worker dies" and self.steps == self.at and multiprocessing.parent_process():
+            os._exit(3)
+        return super().step(action)
+
+    def close(self):
+        self.child.terminate()
+        self.child.wait() if isinstance(self.child, subprocess.Popen) else self.child.join()
+        Path(f"closed-{self.child.pid}").touch()
+
+
+class Halve(gym.RewardWrapper):
+    def __init__(self, env, by=2):
+        super().__init__(env)
+        self.by = by
+
+    def reward(self, reward):
+        return reward / self.by
+
+
+def vectorized(num_envs, mode="SameStep"):
+    return gym.vector.VectorWrapper(gym.vector.SyncVectorEnv([Aim] * num_envs, autoreset_mode=mode))
+
+
+for env in (Aim, NoSeed, Curriculum, Parent):
+    gym.register(f"{env.__name__}-v0", env)
+gym.register("Lonely-v0", vector_entry_point=Lonely)
+gym.register("VectorAim-v0", vector_entry_point=vectorized)
