@@ -143,7 +143,7 @@ def test_a_patched_fast_script_does_the_same_compiled_and_with_two_workers(name,
 
 def test_discrete_actions_solve_cartpole(reference, edit, capfd):
     script = edit(reference, "discrete_actions")
-    script.main(["--run-dir", "run", "--no-cuda", "--total-timesteps", "40000"])
+    script.main(["--run-dir", "run", "--no-cuda"])  # the default seed and budget
     assert resume_evaluate_and_export(script, capfd) >= 475
 
 
