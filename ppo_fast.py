@@ -35,6 +35,7 @@ import math
 import multiprocessing
 import operator
 import os
+import platform
 import random
 import re
 import shlex
@@ -538,15 +539,6 @@ def lr_scales(agent: Agent, args: Args) -> dict[Tensor, float]:
     return {weight: min(weight.shape[1], 64, 3 * weight.shape[0]) / weight.shape[1] for weight in matrices}
 
 
-@torch.no_grad()
-def scaled_step(optimizer: torch.optim.Optimizer, scales: dict[Tensor, float]) -> None:
-    """A step is proportional to its rate, so keeping part of a weight's step is the same as a lower rate."""
-    before = {weight: weight.clone() for weight in scales}
-    optimizer.step()
-    for weight, scale in scales.items():
-        weight.lerp_(before[weight], 1 - scale)
-
-
 def rollout_metrics(rollout: Rollout, episodes: "Episodes", envs: "Envs") -> dict[str, float]:
     """Raw rewards, the episodes that ended, and whatever the env put in info["log"]."""
     means = {"charts/reward_per_step": rollout.rewards.mean(), "charts/action_std": rollout.log_stds.exp().mean()}
@@ -570,13 +562,19 @@ def call_with(agent: Agent, tensors: dict[str, Tensor], function: Callable, *inp
     return torch.func.functional_call(holder, {f"agent.{name}": x for name, x in tensors.items()}, inputs)
 
 
+def _cpu_features() -> Any:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    return {"host": platform.node(), "bf16": torch.cpu._is_avx512_bf16_supported()}  # all that an older torch can tell
+
+
 class Fingerprint(TorchDispatchMode):
     """Hashes the operations that run inside it. As a cache key it notices any edit, and needs no compiler loaded."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.seen = {id(x): (i, x) for i, x in enumerate(inputs)}  # holding x keeps its id from being used again
-        machine = torch.__version__, torch.cpu.get_capabilities(), torch.get_num_threads()
+        machine = torch.__version__, _cpu_features(), torch.get_num_threads()
         self.hash = hashlib.sha256(repr((machine, COMPILER_OPTIONS, [(x.shape, x.dtype) for x in inputs])).encode())
 
     @classmethod
@@ -658,7 +656,8 @@ def compile_function(function: Callable, inputs: Sequence[Tensor]) -> Callable:
             _note(f"Compiling {function.__name__}, once for these sizes (--no-compile skips it)")
             with warnings.catch_warnings(action="ignore"):
                 inductor = importlib.import_module("torch._inductor")
-                built = Path(inductor.aot_compile(trace(), tuple(copies()), options=dict(COMPILER_OPTIONS)))
+                options = {name: x for name, x in COMPILER_OPTIONS.items() if name in inductor.list_options()}
+                built = Path(inductor.aot_compile(trace(), tuple(copies()), options=options))
             for path in (library, calls):
                 if built.with_suffix(path.suffix).exists():
                     write_file(path, built.with_suffix(path.suffix).read_bytes())
@@ -756,7 +755,7 @@ def use_bf16(agent: Agent) -> None:
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+    return any(has for name, has in _cpu_features().items() if name.endswith("bf16"))
 
 
 # ----------------------------------------------- Machinery: the update ------------------------------------------------
@@ -804,6 +803,7 @@ class FlatAdam:
             (len({(*x["betas"], x["eps"]) for x in self.param_groups}) > 1, "betas or eps that differ between groups"),
             (set(weights) - set(names), "weights that are not the agent's"),
             (any(x.requires_grad for x in set(names) - set(weights)), "weights of the agent that are in no group"),
+            (any(x._backward_hooks or x._post_accumulate_grad_hooks for x in weights), "hooks on gradients"),
         ):
             if lacks:
                 raise UserError(f"FlatAdam cannot serve {what}. In `train`, build one of torch.optim's in its place.")
@@ -968,6 +968,16 @@ class FlatAdam:
             for i, piece in enumerate(self.unflatten(vector).values()):
                 if i in saved["state"]:  # torch keeps nothing for a weight that never had a gradient
                     piece.copy_(saved["state"][i][key])
+
+
+# For torch.optim's optimizers alone: FlatAdam applies `lr_scales` inside its graph.
+@torch.no_grad()
+def scaled_step(optimizer: torch.optim.Optimizer, scales: dict[Tensor, float]) -> None:
+    """A step is proportional to its rate, so keeping part of a weight's step is the same as a lower rate."""
+    before = {weight: weight.clone() for weight in scales}
+    optimizer.step()
+    for weight, scale in scales.items():
+        weight.lerp_(before[weight], 1 - scale)
 
 
 def _proposer(agent: Agent, optimizer: Any) -> Callable:

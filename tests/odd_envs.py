@@ -59,7 +59,7 @@ class NoSeed(Aim):
 class Lonely(gym.vector.SyncVectorEnv):
     """A simulator that allows one instance."""
 
-    alive = False
+    alive, dt = False, Aim.dt
 
     def __init__(self, num_envs):
         if Lonely.alive:
@@ -121,7 +121,9 @@ class Halve(gym.RewardWrapper):
 
 
 def vectorized(num_envs, mode="SameStep"):
-    return gym.vector.VectorWrapper(gym.vector.SyncVectorEnv([Aim] * num_envs, autoreset_mode=mode))
+    env = gym.vector.SyncVectorEnv([Aim] * num_envs, autoreset_mode=mode)
+    env.dt = Aim.dt
+    return gym.vector.VectorWrapper(env)
 
 
 for env in (Aim, NoSeed, Curriculum, Parent):

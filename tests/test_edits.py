@@ -308,10 +308,11 @@ def test_a_changing_value_in_the_policy_is_refused_and_the_advice_works(referenc
 @pytest.mark.parametrize(
     "change",
     [
+        before("scale_rewards = RewardScaler", 8, "agent.actor[0].weight.register_hook(torch.zeros_like)"),
         ('{"params": actor}', '{"params": actor, "amsgrad": True}'),
         ('{"params": actor}', '{"params": actor[:2]}'),
     ],
-    ids=["option", "no group"],
+    ids=["hook", "option", "no group"],
 )
 def test_what_flat_adam_cannot_serve_is_refused_and_the_advice_works(follows, fast, edit, change):
     assert "one of torch.optim's" in edit(fast, change).refusal()
