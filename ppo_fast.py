@@ -41,13 +41,17 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
 import uuid
 import warnings
+import weakref
 import zipfile
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -625,7 +629,419 @@ def _recipe(function: Callable[[], Any], inputs: Sequence[Tensor], buffers: list
     return recipe.calls
 
 
-def compile_function(function: Callable, inputs: Sequence[Tensor]) -> Callable:
+# torch's own compiler takes half a minute over PPO's few hundred small operations, and spends as long between them as
+# in them. So the usual ones are written out as plain C, and it gets only the functions that use any other.
+_FORMULAS = {  # torch's name -> C, in the names of its arguments
+    "add": "self + alpha * other", "sub": "self - alpha * other", "rsub": "other - alpha * self", "neg": "-self",
+    "mul": "self * other", "div": "self / other", "reciprocal": "1 / self", "addcmul": "self + value * tensor1 * tensor2",
+    "abs": "fabsf(self)", "sgn": "(self > 0) - (self < 0)", "sqrt": "sqrtf(self)", "rsqrt": "1 / sqrtf(self)",
+    "exp": "exp_less(self, 0)", "expm1": "exp_less(self, 1)", "log": "logf(self)", "log1p": "log1pf(self)",
+    "pow": "exponent == 2 ? self * self : exponent == 1 ? self : powf(self, exponent)",
+    "eq": "self == other", "ne": "self != other", "lt": "self < other", "le": "self <= other", "gt": "self > other",
+    "ge": "self >= other", "logical_and": "(self != 0) & (other != 0)", "bitwise_and": "(self != 0) & (other != 0)",
+    "where": "condition != 0 ? self : other", "masked_fill": "mask != 0 ? value : self", "bitwise_not": "self == 0",
+    "minimum": "(self < other) | (self != self) ? self : other", "maximum": "(self > other) | (self != self) ? self : other",
+    "clamp": "(self < min ? min : self) > max ? max : self < min ? min : self",  # a bound that is left out is NaN
+    "nan_to_num": "self != self ? 0 : self > FLT_MAX ? FLT_MAX : self < -FLT_MAX ? -FLT_MAX : self",
+    "relu": "self < 0 ? 0 : self", "threshold_backward": "self <= threshold ? 0 : grad_output",
+    "elu": "self > 0 ? self : exp_less(self, 1)", "elu_backward": "grad_output * (self_or_result > 0 ? 1 : exp_less(self_or_result, 0))",
+    "tanh": "hyperbolic(self)", "tanh_backward": "grad_output * (1 - output * output)",
+    "sigmoid": "logistic(self)", "sigmoid_backward": "grad_output * output * (1 - output)", "silu": "self * logistic(self)",
+    "silu_backward": "grad_output * logistic(self) * (1 + self * (1 - logistic(self)))",
+    "clone": "self", "_to_copy": "self", "copy": "src", "fill": "value", "scalar_tensor": "s", "zeros": "0",
+    "zeros_like": "0", "ones_like": "1",
+}  # fmt: skip
+_PLAIN = dict(alpha=1, beta=1, scale=1, input_scale=1, is_result=False)  # of the arguments that a formula leaves out
+_C_TYPES = {torch.float32: "float", torch.bool: "unsigned char"}
+_PRELUDE = r"""
+#include <float.h>
+#include <math.h>
+#include <pthread.h>
+#include <sched.h>
+#include <string.h>
+#define INLINE static inline __attribute__((always_inline))
+#define FOR(i, n) for (long i = 0; i < (n); i++)
+#define EACH(i, n) _Pragma("GCC unroll 6") FOR(i, n)
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#ifdef __AVX512F__
+enum { LANES = 16, VECTORS = 4 };
+#else
+enum { LANES = 8, VECTORS = 2 };
+#endif
+typedef float Vector __attribute__((vector_size(4 * LANES))), Four __attribute__((vector_size(16)));
+
+INLINE float exp_less(float x, float less) {  // e^x - less = 2^n e^r - less, in a form that vectorizes
+    float y = x < -87 ? -87 : x > 88 ? 88 : x, shifted = y * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
+    float r = y - n * 0.693359375f + n * 2.12194440e-4f;
+    float p = r + r * r * (.5f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f))))));
+    union { float f; unsigned bits; } power = {shifted};
+    power.bits = (power.bits + 127) << 23;
+    return x > 88 ? INFINITY : power.f * p + (power.f - less);
+}
+INLINE float logistic(float x) { return 1 / (1 + exp_less(-x, 0)); }
+INLINE float hyperbolic(float x) { float e = exp_less(2 * (x > 20 ? 20 : x), 1); return e / (e + 2); }
+
+// c (m, n) = a (m, k) b (k, n), where a and b have any strides. Six rows of `width` vectors stay in registers.
+#define MATRICES long m, long n, long k, float *a, long ai, long ak, float *b, long bk, long bj, float *c
+#define COLUMNS _Pragma("omp simd") for (int j = 0; j < width * LANES; j++) if (j < columns)
+INLINE void tiles(const int width, MATRICES) {
+    Vector panel[128 * VECTORS], tile[6][VECTORS], sums[6][VECTORS];
+    for (long k0 = 0; k0 < k; k0 += 128) for (long j0 = 0; j0 < n; j0 += width * LANES) {
+        int depth = LEAST(128, k - k0), columns = LEAST(width * LANES, n - j0);
+        float *from = b + k0 * bk + j0 * bj, *rows[6];
+        if (columns < width * LANES) memset(panel, 0, depth * width * sizeof(Vector));
+        if (bj == 1) FOR(l, depth) { COLUMNS ((float *)(panel + l * width))[j] = from[l * bk + j]; }
+        else for (long j = 0; j < columns; j += 4) {
+            EACH(i, 4) rows[i] = from + LEAST(j + i, columns - 1) * bj;
+            FOR(l, depth) ((Four *)(panel + l * width))[j / 4] =
+                (Four){rows[0][l * bk], rows[1][l * bk], rows[2][l * bk], rows[3][l * bk]};
+        }
+        for (long i0 = 0; i0 < m; i0 += 6) {
+            EACH(i, 6) { rows[i] = a + LEAST(i0 + i, m - 1) * ai + k0 * ak; EACH(v, width) sums[i][v] = (Vector){0}; }
+            FOR(l, depth) EACH(i, 6) EACH(v, width) sums[i][v] += rows[i][l * ak] * panel[l * width + v];
+            EACH(i, 6) EACH(v, width) tile[i][v] = sums[i][v];
+            FOR(i, LEAST(6, m - i0)) {
+                float *to = c + (i0 + i) * n + j0;
+                if (k0) { COLUMNS to[j] += ((float *)tile[i])[j]; } else { COLUMNS to[j] = ((float *)tile[i])[j]; }
+            }
+        }
+    }
+}
+__attribute__((noinline, noclone))
+static void product(MATRICES) {
+    if (n > 2 * LANES) tiles(VECTORS, m, n, k, a, ai, ak, b, bk, bj, c);
+    else if (n > LANES) tiles(2, m, n, k, a, ai, ak, b, bk, bj, c);
+    else tiles(1, m, n, k, a, ai, ak, b, bk, bj, c);
+}
+
+// A large operation is cut into pieces that any thread may claim. Nobody waits for a thread that has claimed none, so
+// busy cores cost little, and the cuts depend on sizes alone, so the result does not depend on the threads.
+static void (*task)(void **, long), **buffers;
+static _Atomic long unclaimed, unfinished;
+static int helpers, bad_index;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t call = PTHREAD_COND_INITIALIZER;
+static int claim(void) {
+    long left = unclaimed;
+    if (left <= 0 || !__atomic_compare_exchange_n((long *)&unclaimed, &left, left - 1, 0, 5, 5)) return left > 0;
+    task(buffers, left - 1);
+    unfinished--;
+    return 1;
+}
+static void *help(void *unused) {
+    for (;;) {
+        for (long idle = 1; idle < 400000; idle = claim() ? 1 : idle + 1) if (idle % 20000 == 0) sched_yield();
+        pthread_mutex_lock(&lock), pthread_cond_wait(&call, &lock), pthread_mutex_unlock(&lock);
+    }
+}
+static void share(void (*function)(void **, long), long pieces) {
+    task = function, unfinished = pieces - 1, unclaimed = pieces - 1;
+    if (helpers) pthread_cond_broadcast(&call);
+    function(buffers, pieces - 1);
+    for (long idle = 1; unfinished; idle++) if (!claim() && idle % 20000 == 0) sched_yield();
+}
+static void begin(void **pointers, int threads) {
+    pthread_t thread;
+    for (buffers = pointers, bad_index = 0; helpers + 1 < threads; helpers++) pthread_create(&thread, 0, help, 0);
+}
+"""
+
+
+class _View(NamedTuple):
+    """Where a tensor's elements are, broadcast to the shape of the operation that uses it."""
+
+    buffer: int
+    offset: int
+    strides: tuple[int, ...]
+
+
+class _Operation(NamedTuple):
+    kind: str  # "each", "sum", "mm" or "index"
+    shape: tuple[int, ...]
+    views: list[_View]  # the result's, then the operands'
+    formula: str = ""  # with x1, x2, ... for the operands
+
+
+class _Transcript(TorchDispatchMode):
+    """Notes what runs inside it as `_Operation`s on numbered buffers. A view costs nothing: it is only strides."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.numbers: Any = weakref.WeakKeyDictionary()  # of the storages that are alive
+        self.buffers: list[tuple[int, torch.dtype]] = []  # bytes and type
+        self.constants: dict[int, Any] = {}
+        self.operations: list[_Operation] = []
+        self.lacks: set[str] = set()
+        self.elus: dict[_View, _View] = {}  # from input to result, while neither has been written over
+        for x in inputs:
+            self.view(x, new=True)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def view(self, x: Tensor, shape: Sequence[int] | None = None, new: bool = False) -> _View:
+        if (storage := x.untyped_storage()) not in self.numbers:
+            self.constants |= {} if new else {len(self.buffers): storage}
+            self.numbers[storage] = len(self.buffers)
+            self.buffers.append((storage.nbytes(), x.dtype))
+        if x.dtype != self.buffers[self.numbers[storage]][1] or not x.numel():
+            self.lacks.add("such a view")
+        strides = [stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)]
+        return _View(
+            self.numbers[storage], int(x.storage_offset()), (0,) * (len(shape or x.shape) - x.ndim) + (*strides,)
+        )
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name, kwargs = op.overloadpacket.__name__.removesuffix("_"), kwargs or {}
+        given = {x.name: x.default_value for x in op._schema.arguments}
+        given |= dict(zip(given, args, strict=False)) | kwargs
+        with self:
+            if (result := _in_simpler_steps(name, given)) is not None:
+                return result
+        result = op(*args, **kwargs)
+        if name in ("empty", "new_empty"):
+            self.view(result, new=True)
+        elif not (op.is_view or name == "_unsafe_view") and not self.note(name, given, result):
+            self.lacks.add(str(op))
+        return result
+
+    def note(self, name: str, given: dict[str, Any], result: Any) -> bool:
+        if not isinstance(result, Tensor) or result.dtype not in _C_TYPES:
+            return False
+        out, shape, x = self.view(result, new=True), tuple(result.shape), given.get("self")
+        if (
+            name == "index"
+            and len(rows := given["indices"]) == 1
+            and rows[0].dtype == torch.int64
+            and rows[0].ndim == 1
+        ):
+            self.operations.append(_Operation(name, shape, [out, self.view(x), self.view(rows[0])], str(len(x))))
+            return True
+        if any(isinstance(each, Tensor) and each.dtype not in _C_TYPES for each in given.values()):
+            return False
+        if name == "mm":
+            self.operations.append(
+                _Operation(name, (*shape, x.shape[1]), [out, self.view(x), self.view(given["mat2"])])
+            )
+        elif name == "sum":
+            summed, kept = [i % max(x.ndim, 1) for i in given.get("dim") or range(x.ndim)], iter(out.strides)
+            strides = out.strides if given.get("keepdim") else [0 if i in summed else next(kept) for i in range(x.ndim)]
+            self.operations.append(_Operation("each", shape, [out], "0"))
+            self.operations.append(_Operation(name, tuple(x.shape), [out._replace(strides=(*strides,)), self.view(x)]))
+        elif name in _FORMULAS:
+            formula, views = _FORMULAS[name], [out]
+            for key, value in given.items():
+                if re.search(rf"\b{key}\b", formula):
+                    views += [self.view(value, shape)] if isinstance(value, Tensor) else []
+                    number = (
+                        f"(float){math.nan if value is None else float(value)!r}"
+                        if not isinstance(value, Tensor)
+                        else ""
+                    )
+                    text = number.replace("nan", "NAN").replace("inf", "INFINITY") or f"x{len(views) - 1}"
+                    formula = re.sub(rf"\b{key}\b", f"({text})", formula)
+                elif key not in "self size dtype layout device pin_memory memory_format non_blocking".split():
+                    if value != _PLAIN.get(key):
+                        return False
+            if name == "elu_backward" and (output := self.elus.get(views[-1])):  # e^x is the ELU's result plus 1
+                formula, views = "x1 * (x2 > 0 ? 1 : x2 + 1)", [*views[:2], output]
+            self.elus = {x: y for x, y in self.elus.items() if out.buffer not in (x.buffer, y.buffer)}
+            self.elus |= {views[1]: out} if name == "elu" else {}
+            self.operations.append(_Operation("each", shape, views, formula))
+        return name in ("mm", "sum", *_FORMULAS)
+
+
+def _in_simpler_steps(name: str, given: dict[str, Any]) -> Tensor | None:
+    x: Any = given.get("self")
+    reduce = {"dim": given.get("dim"), "keepdim": given.get("keepdim", False)}
+    if name == "addmm" and given["alpha"] == given["beta"] == 1:
+        return given["mat1"].mm(given["mat2"]) + x
+    if name == "mean" and given["dtype"] is None:
+        return (total := x.sum(**reduce)) / (x.numel() // total.numel())
+    if name in ("std", "var"):
+        total = ((x - x.mean(given["dim"], keepdim=True)) ** 2).sum(**reduce)
+        variance = total / (x.numel() // total.numel() - (1 if given["correction"] is None else given["correction"]))
+        return variance.sqrt() if name == "std" else variance
+    if name == "linalg_vector_norm" and given["ord"] == 2 and given["dtype"] is None:
+        return (x * x).sum(**reduce).sqrt()
+    if name in ("cat", "stack") and len({each.dtype for each in given["tensors"]}) == 1:
+        dim, parts = (
+            given["dim"],
+            [each.unsqueeze(given["dim"]) if name == "stack" else each for each in given["tensors"]],
+        )
+        shape, sizes = list(parts[0].shape), [part.shape[dim] for part in parts]
+        shape[dim] = sum(sizes)
+        for place, part in zip((whole := parts[0].new_empty(shape)).split_with_sizes(sizes, dim), parts, strict=True):
+            place.copy_(part)
+        return whole
+    return None
+
+
+def _overlap(a: _View, b: _View, shape: tuple[int, ...]) -> bool:
+    ends = [x.offset + sum((size - 1) * stride for size, stride in zip(shape, x.strides, strict=False)) for x in (a, b)]
+    return a.buffer == b.buffer and a != b and a.offset <= ends[1] and b.offset <= ends[0]
+
+
+def _fuse(operations: list[_Operation]) -> list[list[_Operation]]:
+    """Neighbouring elementwise operations share a loop, unless one needs elements that another has yet to reach."""
+    groups: list[list[_Operation]] = []
+    for operation in operations:
+        joined = [*groups[-1], operation] if groups else []
+        views = {view for each in joined for view in each.views}
+        clash = any(_overlap(each.views[0], view, operation.shape) for each in joined for view in views)
+        if {(each.kind, each.shape) for each in joined} == {("each", operation.shape)} and not clash:
+            groups[-1] = joined
+        else:
+            groups.append([operation])
+    return groups
+
+
+def _loop(group: list[_Operation], types: list[str], local: set[int]) -> tuple[str, int]:
+    """The C of one piece of a group of operations, and the number of pieces. `local` buffers become variables."""
+    kind, shape, (out, *operands), limit = group[0]
+    if kind == "mm":
+        (m, n, k), (a, b) = shape, operands
+        pieces = max(m // 512, 2) if m >= 24 and m * max(n, 16) * k >= 2**17 else 1
+        rows = f"long first = {m} * piece / {pieces}, rows = {m} * (piece + 1) / {pieces} - first;"
+        left, right = (f"b{x.buffer} + {x.offset}" for x in operands)
+        left += f" + first * {a.strides[0]}, {a.strides[0]}, {a.strides[1]}"
+        return (
+            f"{rows} product(rows, {n}, {k}, {left}, {right}, {b.strides[0]}, {b.strides[1]}, b{out.buffer} + first * {n});",
+            pieces,
+        )
+    views = list(dict.fromkeys(view for each in group for view in each.views[: 2 if kind == "index" else None]))
+    loops: list[tuple[int, list[int]]] = []  # the length of each, and every view's stride along it
+    for axis, size in enumerate(shape):
+        strides = [view.strides[axis] for view in views]
+        if loops and loops[-1][1] == [size * stride for stride in strides] and (kind != "index" or len(loops) > 1):
+            size *= loops.pop()[0]
+        loops += [(size, strides)] * (size > 1 or kind == "index")
+    loops = loops or [(1, [0] * len(views))]
+
+    def at(view: _View) -> str:
+        indices = ["row" if kind == "index" and view != out and not i else f"i{i}" for i in range(len(loops))]
+        terms = [f"{index} * {strides[views.index(view)]}" for index, (_, strides) in zip(indices, loops, strict=True)]
+        return f"v{view.buffer}" if view.buffer in local else f"b{view.buffer}[{view.offset} + {' + '.join(terms)}]"
+
+    work = math.prod(shape) * len(group)
+    pieces = min(max(work >> 18, 2), loops[0][0]) if work >= 2**14 and loops[0][1][0] else 1
+    heads = [f"FOR(i{i}, {size})" for i, (size, _) in enumerate(loops)]
+    if pieces > 1:
+        heads[0] = (
+            f"for (long i0 = {loops[0][0]} * piece / {pieces}; i0 < {loops[0][0]} * (piece + 1) / {pieces}; i0++)"
+        )
+    outer, inner, simd = " ".join(heads[:-1]), heads[-1], '_Pragma("omp simd") '
+    if kind == "index":
+        rows = f"b{operands[1].buffer}[{operands[1].offset} + i0 * {operands[1].strides[0]}]"
+        check = f"long row = {rows} + ({rows} < 0) * {limit}; if (row < 0 || row >= {limit}) bad_index = 1, row = 0;"
+        return (
+            f"{heads[0]} {{ {check} {' '.join([*heads[1:-1], simd + inner] * (len(heads) > 1))} {at(out)} = {at(operands[0])}; }}",
+            pieces,
+        )
+    if kind == "sum" and not loops[-1][1][0]:
+        total = f'float sum = 0; _Pragma("omp simd reduction(+: sum)") {inner} sum += {at(operands[0])};'
+        return f"{outer} {{ {total} long i{len(loops) - 1} = 0; {at(out)} += sum; }}", pieces
+    lines = [f"float v{buffer};" for buffer in sorted(local)]
+    for each in group:  # with every operand loaded first, a choice between them needs no branch
+        loads = " ".join(f"float x{i} = {at(view)};" for i, view in enumerate(each.views) if i or kind == "sum")
+        truth = " != 0" * (types[each.views[0].buffer] != "float")
+        lines.append(f"{{ {loads} {at(each.views[0])} = ({each.formula or 'x0 + x1'}){truth}; }}")
+    return f"{outer} {{ {simd}{inner} {{\n" + "\n".join(lines) + "\n} }", pieces
+
+
+def _compile_to_c(function: Callable, inputs: Sequence[Tensor], threads: int) -> Callable | None:
+    """None if `function` does anything that is not in `_Transcript`'s repertoire."""
+    with _Transcript(copies := [x.clone(memory_format=torch.contiguous_format) for x in inputs]) as transcript:
+        outputs: list[Tensor] = []
+        for x in function(*copies):  # each must be a new buffer, and the whole of it
+            taken = [transcript.view(each).buffer for each in (*copies, *outputs)]
+            own = transcript.view(x).buffer not in (*taken, *transcript.constants)
+            own &= x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
+            outputs.append(x if own else x.clone(memory_format=torch.contiguous_format))
+    if transcript.lacks:
+        return None
+    groups, results = _fuse(transcript.operations), [transcript.view(x).buffer for x in outputs]
+    types = [_C_TYPES.get(dtype, "long") for _, dtype in transcript.buffers]
+    used = [{view.buffer for each in group for view in each.views} for group in groups]
+    places = {*range(len(inputs)), *results, *transcript.constants}  # the other buffers are ours to lay out
+    last, uses = {buffer: i for i, each in enumerate(used) for buffer in each}, Counter(itertools.chain(*used))
+    memory, free, source, calls, most = dict(transcript.constants), defaultdict(list), _PRELUDE, "", 1
+    for i, (group, buffers) in enumerate(zip(groups, used, strict=True)):
+        ways = Counter(view.buffer for view in {view for each in group for view in each.views})
+        local = {buffer for buffer in buffers - places if uses[buffer] == ways[buffer] == 1 and group[0].kind == "each"}
+        for buffer in sorted(
+            buffers - places - local - memory.keys()
+        ):  # memory is used again, and so stays in the cache
+            size = transcript.buffers[buffer][0]
+            memory[buffer] = free[size].pop() if free[size] else torch.empty(size, dtype=torch.uint8)
+        for buffer in sorted(buffer for buffer in buffers - places - local if last[buffer] == i):
+            free[transcript.buffers[buffer][0]].append(memory[buffer])
+        body, pieces = _loop(group, types, local)
+        pointers = " ".join(f"{types[buffer]} *b{buffer} = p[{buffer}];" for buffer in sorted(buffers - local))
+        source += f"static void step{i}(void **p, long piece) {{\n{pointers}\n{body}\n}}\n"
+        calls, most = calls + (f"share(step{i}, {pieces});\n" if pieces > 1 else f"step{i}(p, 0);\n"), max(most, pieces)
+    source += f"int run(void **p, int threads) {{\nbegin(p, LEAST(threads, {most}));\n{calls}return bad_index;\n}}\n"
+    flags = "-x c -O2 -march=native -fopenmp-simd -fno-strict-aliasing -fno-math-errno -fno-trapping-math -shared -fPIC -pthread".split()
+    flags += ["-fno-thread-jumps", "-fno-tree-pre"] * (
+        "g++" in _compiler().replace("clang++", "")
+    )  # they make branches
+    flags += ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")
+
+    def build(folder: str) -> Path:
+        command = [_compiler(), *flags, "-", "-lm", "-o", library := Path(folder, "graph.so")]
+        subprocess.run(command, input=source.encode(), capture_output=True, check=True)
+        return library
+
+    key = hashlib.sha256(repr((source, flags, _cpu_features())).encode()).hexdigest()
+    run = ctypes.PyDLL(str(_cached(key, function.__name__, build))).run
+    table = (ctypes.c_void_p * len(types))(*(memory[i].data_ptr() if i in memory else 0 for i in range(len(types))))
+    kinds, blanks = [(x.shape, x.dtype) for x in inputs], [torch.empty_like(x) for x in outputs]
+    given: list[Any] = [None] * len(inputs)  # most inputs are the same tensors at every call
+
+    def call(*xs: Tensor, keep_alive: object = memory) -> list[Tensor]:
+        for i, x in enumerate(xs):
+            if x is not given[i]:
+                if (x.shape, x.dtype) != kinds[i]:
+                    raise ValueError(f"{function.__name__} was compiled for {kinds[i]}, not for {x.shape, x.dtype}")
+                given[i] = x.contiguous()
+                table[i] = given[i].data_ptr()
+        made = [torch.empty_like(x) for x in blanks]
+        for buffer, x in zip(results, made, strict=True):
+            table[buffer] = x.data_ptr()
+        if run(table, threads):
+            raise IndexError(f"an index in {function.__name__} is out of range")
+        return made
+
+    return call
+
+
+def _compiler() -> str:
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+
+
+def _cached(key: str, name: str, build: Callable[[str], Path]) -> Path:
+    """The library for `key`, built if it is missing or damaged: loading a damaged one would kill the process."""
+    library = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ppo_fast", f"{key[:32]}.so")
+    calls, seal = library.with_suffix(".json"), library.with_suffix(".sum")  # `calls` lists the ops left to torch
+    library.parent.mkdir(parents=True, exist_ok=True)
+
+    def checksum() -> bytes:
+        return hashlib.sha256(b"".join(path.read_bytes() for path in (library, calls) if path.exists())).digest()
+
+    with filelock.FileLock(library.with_suffix(".lock")):  # of the runs of a sweep, one compiles and the rest wait
+        if not seal.exists() or seal.read_bytes() != checksum():
+            _note(f"Compiling {name}, once for these sizes (--no-compile skips it)")
+            with tempfile.TemporaryDirectory() as folder:
+                built = build(folder)
+                for path in (library, calls):
+                    if built.with_suffix(path.suffix).exists():
+                        write_file(path, built.with_suffix(path.suffix).read_bytes())
+            write_file(seal, checksum())
+    return library
+
+
+def compile_function(function: Callable, inputs: Sequence[Tensor], threads: int = 1) -> Callable:
     """Trace `function`, backward pass and all, into one graph. On a CPU that becomes a library, kept on disk."""
 
     def copies() -> list[Tensor]:
@@ -638,30 +1054,22 @@ def compile_function(function: Callable, inputs: Sequence[Tensor]) -> Callable:
             node.meta.clear()  # the compiler works out shapes itself, and trips over the tracer's notes
         return graph
 
-    def checksum() -> bytes:
-        return hashlib.sha256(b"".join(path.read_bytes() for path in (library, calls) if path.exists())).digest()
+    def build(_: str) -> Path:
+        with warnings.catch_warnings(action="ignore"):
+            inductor = importlib.import_module("torch._inductor")
+            options = {name: x for name, x in COMPILER_OPTIONS.items() if name in inductor.list_options()}
+            return Path(inductor.aot_compile(trace(), tuple(copies()), options=options))
 
     if inputs[0].is_cuda:
         compiled = torch.compile(trace(), fullgraph=True, dynamic=False)
         compiled(*copies())  # it compiles at the first call: fail here, where eager can take over
         return compiled
+    with contextlib.suppress(subprocess.CalledProcessError):  # a compiler that is unlike gcc
+        if plain := _compile_to_c(function, inputs, threads):
+            return plain
     with Fingerprint(examples := copies()) as fingerprint:
         fingerprint.add(function(*examples))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ppo_fast")
-    cache.mkdir(parents=True, exist_ok=True)
-    library = cache / f"{fingerprint.hash.hexdigest()[:32]}.so"
-    calls, seal = library.with_suffix(".json"), library.with_suffix(".sum")  # `calls` lists the ops left to torch
-    with filelock.FileLock(library.with_suffix(".lock")):  # of the runs of a sweep, one compiles and the rest wait
-        if not seal.exists() or seal.read_bytes() != checksum():  # loading a damaged library would kill the process
-            _note(f"Compiling {function.__name__}, once for these sizes (--no-compile skips it)")
-            with warnings.catch_warnings(action="ignore"):
-                inductor = importlib.import_module("torch._inductor")
-                options = {name: x for name, x in COMPILER_OPTIONS.items() if name in inductor.list_options()}
-                built = Path(inductor.aot_compile(trace(), tuple(copies()), options=options))
-            for path in (library, calls):
-                if built.with_suffix(path.suffix).exists():
-                    write_file(path, built.with_suffix(path.suffix).read_bytes())
-            write_file(seal, checksum())
+    library = _cached(fingerprint.hash.hexdigest(), f"{function.__name__} with torch's compiler", build)
     runner: Any = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1)  # type: ignore[call-arg]
     runner.run(copies())  # fail here, where eager can take over
     return lambda *xs: runner.run(xs)
@@ -695,8 +1103,8 @@ def capture(function: Callable, state: Sequence[Tensor], inputs: Sequence[Tensor
 class Fast:
     """function(*state, *inputs) -> tensors, compiled for each shape of input and captured as the flags say."""
 
-    def __init__(self, function: Callable, state: Sequence[Tensor], args: Args) -> None:
-        self.function, self.state, self.args = function, state, args
+    def __init__(self, function: Callable, state: Sequence[Tensor], args: Args, threads: int = 1) -> None:
+        self.function, self.state, self.args, self.threads = function, state, args, threads
         self.versions: dict[torch.Size, Callable] = {}
 
     def prepare(self, *inputs: Tensor) -> Callable:
@@ -705,7 +1113,7 @@ class Fast:
             if self.args.compile:
                 try:
                     with torch.random.fork_rng(devices=[]):
-                        function = compile_function(function, [*self.state, *inputs])
+                        function = compile_function(function, [*self.state, *inputs], self.threads)
                 except Exception as error:  # if the fault is in the function, running it will show where
                     warnings.warn(f"{function.__name__} runs eager, as it did not compile: {error}", stacklevel=1)
             if self.args.cudagraphs and inputs[0].is_cuda:
@@ -729,7 +1137,8 @@ def _fast_method(agent: Agent, method: Callable, args: Args) -> Callable:
         outputs = call_with(agent, dict(zip(weights, xs[:-2], strict=True)), method, *xs[-2:])
         return [x.clone(memory_format=torch.contiguous_format) for x in outputs]  # none may be a view of a weight
 
-    return Fast(policy, list(weights.values()), args) if args.compile or args.cudagraphs else method
+    threads = _count_threads() if args.num_workers == 1 else 1
+    return Fast(policy, list(weights.values()), args, threads) if args.compile or args.cudagraphs else method
 
 
 def fast_act(agent: Agent, args: Args) -> Callable:
@@ -848,22 +1257,29 @@ class FlatAdam:
         self.names = list(metrics)
         return (torch.cat([x.detach().flatten() for x in (*gradients, *metrics.values())]),)
 
-    def adam(
-        self, weights: Tensor, mean: Tensor, square: Tensor, count: Tensor, lr: Tensor, x: Tensor, *options: Tensor
-    ) -> tuple[Tensor]:
-        """One step, in place. A graph cannot branch, so a step that must not be taken is computed and not kept."""
-        decay, live, numbers = options or (self.decay, self.live, self.numbers)
+    def _adam(self, state: Sequence[Tensor], rates: Sequence[Tensor], numbers: Tensor, x: Tensor) -> list[Tensor]:
+        """The metrics and the gradient's norm, then the state after a step. A graph cannot branch, so a step that must
+        not be taken is computed and not kept."""
+        (weights, mean, square, count), (lr, decay, live) = state, rates
         rest1, rest2, eps, max_norm = numbers[:4]  # the rests are 1 - beta
-        gradient, metrics = x[: len(weights)], x[len(weights) :]
-        norm = gradient.norm()
+        gradient, norm = x[: len(weights)], x[: len(weights)].norm()
+        metrics, log_beta1, log_beta2 = torch.cat([x[len(weights) :], norm[None]]), (-rest1).log1p(), (-rest2).log1p()
+        clip = (max_norm / (norm + 1e-6)).clamp(max=1)
         keep = norm.isfinite() & (live > 0)
-        gradient = gradient * (max_norm / (norm + 1e-6)).clamp(max=1) + decay * weights
-        count += keep
-        mean.copy_(torch.where(keep, mean + rest1 * (gradient - mean), mean))
-        square.copy_(torch.where(keep, square + rest2 * (gradient.square() - square), square))
-        unbias1, unbias2 = (1 - (count * (-rest).log1p()).exp() for rest in (rest1, rest2))
-        weights.copy_(torch.where(keep, weights - lr / unbias1 * mean / ((square / unbias2).sqrt() + eps), weights))
-        return (torch.cat([metrics, norm[None]]),)
+        gradient, count = gradient * clip + decay * weights, count + keep
+        mean = torch.where(keep, mean + rest1 * (gradient - mean), mean)
+        square = torch.where(keep, square + rest2 * (gradient.square() - square), square)
+        step = lr / -(count * log_beta1).expm1() * mean / ((square / -(count * log_beta2).expm1()).sqrt() + eps)
+        return [metrics, torch.where(keep, weights - step, weights), mean, square, count]
+
+    def adam(
+        self, weights: Tensor, mean: Tensor, square: Tensor, count: Tensor, lr: Tensor, x: Tensor
+    ) -> tuple[Tensor]:
+        """One step in place, from what `gradient` gave. Returns the metrics, the norm and whether the KL forbade it."""
+        metrics, *after = self._adam((weights, mean, square, count), (lr, self.decay, self.live), self.numbers, x)
+        if not (stop := metrics[self.names.index("approx_kl")] > (self.loss_args.target_kl or math.inf)):
+            torch._foreach_copy_([weights, mean, square, count], after)
+        return (torch.cat([metrics, stop[None]]),)
 
     def _flags(self, args: Args) -> list[Any]:
         return [
@@ -891,7 +1307,7 @@ class FlatAdam:
         self.symbolic, recipe = True, self._recipe(batch, self._args_of(self.numbers))
         if any(call[0] in ("__bool__", "__float__", "__int__", "item") for call in recipe[1:]):
             self.symbolic, recipe = False, self._recipe(batch, args)  # as in `if args.my_coef > 0`
-        recipe.append([list(self.others), [x.shape for x in batch]])
+        recipe.append([list(self.others), [(x.shape, x.dtype) for x in (*self.others.values(), *batch)]])
         data = [x.detach().contiguous() for x in (*self.others.values(), *batch)]
         if not self.recipes or recipe != self.recipes[-1] and len(self.recipes) < 3:
             self.recipes.append(recipe)
@@ -921,14 +1337,12 @@ class FlatAdam:
             return self.gradient(weights, *xs[len(self.others) :], given=(numbers, *xs[: len(self.others)]))
 
         def adam(weights: Tensor, moments: Tensor, rates: Tensor, numbers: Tensor, x: Tensor) -> list[Tensor]:
-            weights, mean, square, count = (each.clone() for each in (weights, *moments))
-            (metrics,) = self.adam(weights, mean, square, count, rates[0], x, rates[1], rates[2], numbers)
-            return [metrics, weights, torch.stack([mean, square, count])]
+            return self._adam((weights, *moments), rates.unbind(), numbers, x)
 
         def minibatch_step(*xs: Tensor) -> list[Tensor]:
             return adam(xs[0], xs[1], xs[2], xs[3], gradient(*xs)[0])
 
-        self.graphs = [Fast(minibatch_step if world_size() == 1 else gradient, self.state, machine)]
+        self.graphs = [Fast(minibatch_step if world_size() == 1 else gradient, self.state, machine, _count_threads())]
         if world_size() > 1:  # two halves, with the ranks' average between them
             self.graphs.append(Fast(adam, self.state[:4], machine))
         for size in {samples // args.num_minibatches, math.ceil(samples / args.num_minibatches)}:
@@ -938,12 +1352,11 @@ class FlatAdam:
         if not self.seen or batch is not self.seen[0] or self._flags(args) != self.seen[1]:
             self.prepare(batch, args)
         results = self.graphs[0](indices)
-        metrics, weights, moments = self.graphs[1](average(*results)) if world_size() > 1 else results
+        metrics, *after = self.graphs[1](average(*results)) if world_size() > 1 else results
         *values, norm = metrics.tolist() if metrics.is_cpu else metrics.unbind()  # a GPU is not waited for
 
         def take_step() -> Any:
-            self.weights.copy_(weights)
-            self.moments.copy_(moments)
+            torch._foreach_copy_([self.weights, self.mean, self.square, self.count], after)
             return norm
 
         return dict(zip(self.names, values, strict=True)), take_step
@@ -1189,6 +1602,10 @@ def count_cores() -> int:
     return max(1, math.ceil(min(len(usable_cores()), _cpu_quota())) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
+def _count_threads() -> int:
+    return torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else count_cores()
+
+
 def fit_to_machine(args: Args, device: torch.device) -> Args:
     """The flags as this rank works by them: its share of the envs, and only what its machine can do."""
     ranks = world_size()
@@ -1196,7 +1613,7 @@ def fit_to_machine(args: Args, device: torch.device) -> Args:
     local = dataclasses.replace(args, num_envs=args.num_envs // ranks)
     require(args, "num_minibatches", lambda x: 2 * x <= local.batch_size, "at most half of a rank's samples")
     require(args, "num_workers", lambda x: x >= 1, "1 or more")
-    compiler = shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
+    compiler = shutil.which(_compiler())
     for name, possible, reason in (
         ("compile", compiler, "there is no C++ compiler (install g++, or set CXX), so this run is eager and slower"),
         ("cudagraphs", device.type == "cuda", "there is no GPU in use"),
