@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "torch==2.13.0", "gymnasium[mujoco]>=1.1,<2", "mujoco<4.3", "numpy", "tyro>=1.0", "tensorboard", "tqdm",
+#     "torch==2.13.0", "gymnasium[mujoco]>=1.1,<1.5", "mujoco<4.3", "numpy", "tyro>=1.0", "tensorboard", "tqdm",
 #     "filelock", "scipy", "wandb", "imageio[ffmpeg]", "onnxscript",
 # ]
 # ///
@@ -180,7 +180,9 @@ def train(args: Args) -> dict[str, Any]:
 
 def make_envs(args: Args, num_envs: int, **extra: Any) -> "Envs":
     """N envs as one, with `obs` (N, D) and `step(actions) -> Step`. `extra` goes to the form that renders."""
-    return (None if extra else make_vector_envs(args, num_envs)) or make_single_envs(args, num_envs, **extra)
+    if not extra and (envs := make_vector_envs(args, num_envs)):
+        return envs
+    return make_single_envs(args, num_envs, **extra)
 
 
 class Step(NamedTuple):
@@ -402,8 +404,8 @@ class Batch(NamedTuple):
 def make_batch(agent: Agent, rollout: Rollout, rewards: Tensor, args: Args) -> Batch:
     critic_obs = agent.critic_norm(agent.layout.select(rollout.obs, "critic"))
     values = agent.critic(critic_obs).squeeze(-1)
-    next_values, unseen = values.roll(-1, 0), rollout.done  # the next row's value, unless a reset or the end is between
-    unseen[-1] = True
+    next_values, unseen = values.roll(-1, 0), rollout.done.clone()  # the next row's, unless a reset is between
+    unseen[-1] = True  # or the rollout's end
     final_obs = agent.critic_norm(agent.layout.select(rollout.final_obs[unseen], "critic"))
     next_values[unseen] = agent.critic(final_obs).squeeze(-1)
     advantages, returns = compute_gae(
@@ -543,8 +545,10 @@ def scaled_step(optimizer: torch.optim.Optimizer, scales: dict[Tensor, float]) -
 
 def rollout_metrics(rollout: Rollout, episodes: "Episodes", envs: "Envs") -> dict[str, float]:
     """Raw rewards, the episodes that ended, and whatever the env put in info["log"]."""
-    means = {"charts/reward_per_step": rollout.rewards.mean(), "charts/action_std": rollout.log_stds.exp().mean()}
-    return {tag: x.item() for tag, x in means.items()} | episode_means(episodes.finished(rollout)) | envs.log.means()
+    metrics = episode_means(episodes.finished(rollout)) | envs.log.means()
+    metrics["charts/reward_per_step"] = rollout.rewards.mean().item()
+    metrics["charts/action_std"] = rollout.log_stds.exp().mean().item()
+    return metrics
 
 
 # --------------------------------------------- Adversarial Motion Priors ----------------------------------------------
@@ -1569,6 +1573,8 @@ def _without_spikes(x: Tensor, least: Tensor) -> Tensor:
     """x (T, N, D), with its median in place of each value that is off by more than `least` (D,) and by _SPIKE times
     more than anything in seven steps of eight. What happens more often than that is no accident."""
     steps = x.reshape(len(x), -1, len(least)) if len(x) >= 4 else x.reshape(-1, 1, len(least))
+    if x.is_cpu and (steps.amax((0, 1)) - steps.amin((0, 1)) <= least).all():  # as nearly always
+        return x
     median = steps.mean(1).median(0).values
     gaps = (steps - median).abs()
     usual = gaps.amax(1).kthvalue(len(steps) - (len(steps) + 4) // 8, dim=0).values

@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "torch==2.13.0", "gymnasium[mujoco]>=1.1,<2", "mujoco<4.3", "numpy", "tyro>=1.0", "tensorboard", "tqdm",
+#     "torch==2.13.0", "gymnasium[mujoco]>=1.1,<1.5", "mujoco<4.3", "numpy", "tyro>=1.0", "tensorboard", "tqdm",
 #     "filelock", "wandb", "imageio[ffmpeg]", "onnxscript",
 # ]
 # ///
@@ -130,6 +130,7 @@ class Args:
     bf16: bool = False  # multiply the hidden layers in bfloat16, where the hardware has it
     num_workers: int | None = None  # processes that step envs, this one included (default: one for each core)
     env_backend: Literal["gymnasium", "envpool", "maniskill", "mjlab"] = "gymnasium"  # where --env-id comes from
+    capture_rollout: bool = False  # with --cudagraphs, record a GPU env's steps too (this has never run on a GPU)
     batch_envs: bool = True  # train on batched_mujoco's form of a Gymnasium task, where it has one
 
     env_wrappers: str = "{}"  # a JSON object of wrappers and their arguments: Gymnasium's by name, or module:Wrapper
@@ -417,8 +418,8 @@ class Batch(NamedTuple):
 def make_batch(agent: Agent, rollout: Rollout, rewards: Tensor, args: Args) -> Batch:
     critic_obs = agent.critic_norm(agent.layout.select(rollout.obs, "critic"))
     values = agent.critic(critic_obs).squeeze(-1)
-    next_values, unseen = values.roll(-1, 0), rollout.done  # the next row's value, unless a reset or the end is between
-    unseen[-1] = True
+    next_values, unseen = values.roll(-1, 0), rollout.done.clone()  # the next row's, unless a reset is between
+    unseen[-1] = True  # or the rollout's end
     final_obs = agent.critic_norm(agent.layout.select(rollout.final_obs[unseen], "critic"))
     next_values[unseen] = agent.critic(final_obs).squeeze(-1)
     advantages, returns = compute_gae(
@@ -545,8 +546,10 @@ def lr_scales(agent: Agent, args: Args) -> dict[Tensor, float]:
 
 def rollout_metrics(rollout: Rollout, episodes: "Episodes", envs: "Envs") -> dict[str, float]:
     """Raw rewards, the episodes that ended, and whatever the env put in info["log"]."""
-    means = {"charts/reward_per_step": rollout.rewards.mean(), "charts/action_std": rollout.log_stds.exp().mean()}
-    return {tag: x.item() for tag, x in means.items()} | episode_means(episodes.finished(rollout)) | envs.log.means()
+    metrics = episode_means(episodes.finished(rollout)) | envs.log.means()
+    metrics["charts/reward_per_step"] = rollout.rewards.mean().item()
+    metrics["charts/action_std"] = rollout.log_stds.exp().mean().item()
+    return metrics
 
 
 # ====================================================== THE FOLD ======================================================
@@ -633,23 +636,27 @@ def _recipe(function: Callable[[], Any], inputs: Sequence[Tensor], buffers: list
 # in them. So the usual ones are written out as plain C, and it gets only the functions that use any other.
 _FORMULAS = {  # torch's name -> C, in the names of its arguments
     "add": "self + alpha * other", "sub": "self - alpha * other", "rsub": "other - alpha * self", "neg": "-self",
-    "mul": "self * other", "div": "self / other", "reciprocal": "1 / self", "addcmul": "self + value * tensor1 * tensor2",
-    "abs": "fabsf(self)", "sgn": "(self > 0) - (self < 0)", "sqrt": "sqrtf(self)", "rsqrt": "1 / sqrtf(self)",
-    "exp": "exp_less(self, 0)", "expm1": "exp_less(self, 1)", "log": "logf(self)", "log1p": "log1pf(self)",
+    "mul": "self * other", "div": "self / other", "reciprocal": "1 / self", "abs": "fabsf(self)",
+    "addcmul": "self + value * tensor1 * tensor2", "sgn": "(self > 0) - (self < 0)",
+    "sqrt": "sqrtf(self)", "rsqrt": "1 / sqrtf(self)", "log": "logf(self)", "log1p": "log1pf(self)",
+    "exp": "exp_less(self, 0)", "expm1": "exp_less(self, 1)",
     "pow": "exponent == 2 ? self * self : exponent == 1 ? self : powf(self, exponent)",
     "eq": "self == other", "ne": "self != other", "lt": "self < other", "le": "self <= other", "gt": "self > other",
     "ge": "self >= other", "logical_and": "(self != 0) & (other != 0)", "bitwise_and": "(self != 0) & (other != 0)",
     "where": "condition != 0 ? self : other", "masked_fill": "mask != 0 ? value : self", "bitwise_not": "self == 0",
-    "minimum": "(self < other) | (self != self) ? self : other", "maximum": "(self > other) | (self != self) ? self : other",
+    "minimum": "(self < other) | (self != self) ? self : other",
+    "maximum": "(self > other) | (self != self) ? self : other",
     "clamp": "(self < min ? min : self) > max ? max : self < min ? min : self",  # a bound that is left out is NaN
     "nan_to_num": "self != self ? 0 : self > FLT_MAX ? FLT_MAX : self < -FLT_MAX ? -FLT_MAX : self",
     "relu": "self < 0 ? 0 : self", "threshold_backward": "self <= threshold ? 0 : grad_output",
-    "elu": "self > 0 ? self : exp_less(self, 1)", "elu_backward": "grad_output * (self_or_result > 0 ? 1 : exp_less(self_or_result, 0))",
+    "elu": "self > 0 ? self : exp_less(self, 1)",
+    "elu_backward": "grad_output * (self_or_result > 0 ? 1 : exp_less(self_or_result, 0))",
     "tanh": "hyperbolic(self)", "tanh_backward": "grad_output * (1 - output * output)",
-    "sigmoid": "logistic(self)", "sigmoid_backward": "grad_output * output * (1 - output)", "silu": "self * logistic(self)",
+    "sigmoid": "logistic(self)", "sigmoid_backward": "grad_output * output * (1 - output)",
+    "silu": "self * logistic(self)",
     "silu_backward": "grad_output * logistic(self) * (1 + self * (1 - logistic(self)))",
-    "clone": "self", "_to_copy": "self", "copy": "src", "fill": "value", "scalar_tensor": "s", "zeros": "0",
-    "zeros_like": "0", "ones_like": "1",
+    "clone": "self", "_to_copy": "self", "copy": "src", "fill": "value", "scalar_tensor": "s",
+    "zeros": "0", "zeros_like": "0", "ones_like": "1",
 }  # fmt: skip
 _PLAIN = dict(alpha=1, beta=1, scale=1, input_scale=1, is_result=False)  # of the arguments that a formula leaves out
 _C_TYPES = {torch.float32: "float", torch.bool: "unsigned char"}
@@ -904,12 +911,9 @@ def _loop(group: list[_Operation], types: list[str], local: set[int]) -> tuple[s
         (m, n, k), (a, b) = shape, operands
         pieces = max(m // 512, 2) if m >= 24 and m * max(n, 16) * k >= 2**17 else 1
         rows = f"long first = {m} * piece / {pieces}, rows = {m} * (piece + 1) / {pieces} - first;"
-        left, right = (f"b{x.buffer} + {x.offset}" for x in operands)
-        left += f" + first * {a.strides[0]}, {a.strides[0]}, {a.strides[1]}"
-        return (
-            f"{rows} product(rows, {n}, {k}, {left}, {right}, {b.strides[0]}, {b.strides[1]}, b{out.buffer} + first * {n});",
-            pieces,
-        )
+        left = f"b{a.buffer} + {a.offset} + first * {a.strides[0]}, {a.strides[0]}, {a.strides[1]}"
+        right = f"b{b.buffer} + {b.offset}, {b.strides[0]}, {b.strides[1]}"
+        return f"{rows} product(rows, {n}, {k}, {left}, {right}, b{out.buffer} + first * {n});", pieces
     views = list(dict.fromkeys(view for each in group for view in each.views[: 2 if kind == "index" else None]))
     loops: list[tuple[int, list[int]]] = []  # the length of each, and every view's stride along it
     for axis, size in enumerate(shape):
@@ -935,10 +939,8 @@ def _loop(group: list[_Operation], types: list[str], local: set[int]) -> tuple[s
     if kind == "index":
         rows = f"b{operands[1].buffer}[{operands[1].offset} + i0 * {operands[1].strides[0]}]"
         check = f"long row = {rows} + ({rows} < 0) * {limit}; if (row < 0 || row >= {limit}) bad_index = 1, row = 0;"
-        return (
-            f"{heads[0]} {{ {check} {' '.join([*heads[1:-1], simd + inner] * (len(heads) > 1))} {at(out)} = {at(operands[0])}; }}",
-            pieces,
-        )
+        rest = " ".join([*heads[1:-1], simd + inner]) if len(heads) > 1 else ""
+        return f"{heads[0]} {{ {check} {rest} {at(out)} = {at(operands[0])}; }}", pieces
     if kind == "sum" and not loops[-1][1][0]:
         total = f'float sum = 0; _Pragma("omp simd reduction(+: sum)") {inner} sum += {at(operands[0])};'
         return f"{outer} {{ {total} long i{len(loops) - 1} = 0; {at(out)} += sum; }}", pieces
@@ -982,7 +984,8 @@ def _compile_to_c(function: Callable, inputs: Sequence[Tensor], threads: int) ->
         source += f"static void step{i}(void **p, long piece) {{\n{pointers}\n{body}\n}}\n"
         calls, most = calls + (f"share(step{i}, {pieces});\n" if pieces > 1 else f"step{i}(p, 0);\n"), max(most, pieces)
     source += f"int run(void **p, int threads) {{\nbegin(p, LEAST(threads, {most}));\n{calls}return bad_index;\n}}\n"
-    flags = "-x c -O2 -march=native -fopenmp-simd -fno-strict-aliasing -fno-math-errno -fno-trapping-math -shared -fPIC -pthread".split()
+    flags = "-x c -O2 -march=native -fopenmp-simd -shared -fPIC -pthread".split()
+    flags += ["-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"]
     flags += ["-fno-thread-jumps", "-fno-tree-pre"] * (
         "g++" in _compiler().replace("clang++", "")
     )  # they make branches
@@ -1098,6 +1101,60 @@ def capture(function: Callable, state: Sequence[Tensor], inputs: Sequence[Tensor
         return [x.clone() for x in outputs]
 
     return replay
+
+
+def _record(function: Callable[[], Any], generators: list[torch.Generator]) -> Callable[[], Any]:
+    graph = torch.cuda.CUDAGraph()
+    for generator in generators:
+        graph.register_generator_state(generator)
+    with torch.cuda.graph(graph):
+        outputs = function()
+    return lambda: (graph.replay(), outputs)[1]
+
+
+def _capture_rollout(policy: Agent, envs: "Envs", example: Tensor) -> Callable[[Tensor], Rollout] | None:
+    """A whole rollout as one CUDA graph, if replaying it gives what stepping does. That takes an env that never waits
+    for the device, and whose state is the tensors and generators among its attributes."""
+    holders, noise = [vars(layer) for layer in _layers(envs)], example.clone()
+    before = [holder.copy() for holder in holders]
+    tensors = [(holder, name, x) for holder in holders for name, x in holder.items() if isinstance(x, Tensor)]
+    generators = [x for holder in holders for x in holder.values() if isinstance(x, torch.Generator)]
+    values, states, rng = [x.clone() for *_, x in tensors], [x.get_state() for x in generators], rng_states()
+
+    def play() -> Rollout:  # a replay reads the first state's places, so the last state must go back there
+        rollout = collect_rollout(policy, envs, noise)
+        for (holder, name, place), last in zip(
+            tensors, [holder[name].clone() for holder, name, _ in tensors], strict=True
+        ):
+            holder[name] = place.copy_(last)
+        return rollout
+
+    def plain(holder: dict[str, Any]) -> list[Any]:
+        return [x for x in tree_leaves(holder) if isinstance(x, int | float)]
+
+    def rewind() -> None:
+        for holder, attributes in zip(holders, before, strict=True):
+            holder.update(attributes)
+        torch._foreach_copy_([x for *_, x in tensors], values)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        set_rng_states(rng)
+
+    try:
+        expected = [collect_rollout(policy, envs, noise) for _ in range(2)]
+        if envs.log.means() or list(map(plain, holders)) != list(map(plain, before)):
+            raise RuntimeError("the env counts or logs in Python")
+        rewind()
+        replay = _record(play, generators)
+        rewind()
+        for rollout in expected:
+            torch.testing.assert_close(replay(), rollout, equal_nan=True, msg="a replay differs from the env's steps")
+    except Exception as error:
+        warnings.warn(f"--capture-rollout is off, and the env runs eager: {error}", stacklevel=1)
+        return None
+    finally:
+        rewind()
+    return lambda fresh: (noise.copy_(fresh), Rollout(*(x.clone() for x in replay())))[1]
 
 
 class Fast:
@@ -1287,9 +1344,9 @@ class FlatAdam:
             *(x for group in self.param_groups for x in group.values() if type(x) is not list),
         ]
 
-    def prepare(self, batch: Batch, args: Args | None = None) -> None:
+    def prepare(self, batch: Batch) -> None:
         """Put everything as it is now where the graphs read it, and build them if they are out of date."""
-        args = self.loss_args = args or self.loss_args
+        args = self.loss_args
         self.seen, self.others = (batch, self._flags(args)), self._others()
         self._check_groups()
         self._tie()
@@ -1331,7 +1388,8 @@ class FlatAdam:
             machine = dataclasses.replace(machine, compile=False, cudagraphs=False)
             _note("The update runs eager and slower: its loss reads a changing value that is no float flag or buffer.")
         self.symbolic &= machine.compile or machine.cudagraphs
-        self.state = [self.weights, self.moments, self.rates, self.numbers, *data]
+        places = [x.clone() for x in data] if machine.cudagraphs else data
+        self.state = [self.weights, self.moments, self.rates, self.numbers, *places]
 
         def gradient(weights: Tensor, _: Tensor, __: Tensor, numbers: Tensor, *xs: Tensor) -> tuple[Tensor]:
             return self.gradient(weights, *xs[len(self.others) :], given=(numbers, *xs[: len(self.others)]))
@@ -1350,7 +1408,8 @@ class FlatAdam:
 
     def _propose(self, batch: Batch, indices: Tensor, args: Args) -> tuple[dict[str, Any], Callable[[], Any]]:
         if not self.seen or batch is not self.seen[0] or self._flags(args) != self.seen[1]:
-            self.prepare(batch, args)
+            self.loss_args = args
+            self.prepare(batch)
         results = self.graphs[0](indices)
         metrics, *after = self.graphs[1](average(*results)) if world_size() > 1 else results
         *values, norm = metrics.tolist() if metrics.is_cpu else metrics.unbind()  # a GPU is not waited for
@@ -1617,13 +1676,16 @@ def fit_to_machine(args: Args, device: torch.device) -> Args:
     for name, possible, reason in (
         ("compile", compiler, "there is no C++ compiler (install g++, or set CXX), so this run is eager and slower"),
         ("cudagraphs", device.type == "cuda", "there is no GPU in use"),
+        ("capture_rollout", device.type == "cuda" and args.cudagraphs, "it needs a GPU and --cudagraphs"),
         ("bf16", has_bf16(device), "this hardware has no bfloat16, so the run is in float32"),
     ):
         if getattr(args, name) and not possible:
-            warnings.warn(f"--{name} is off: {reason}.", stacklevel=1)
+            warnings.warn(f"{flag(name, True)} is off: {reason}.", stacklevel=1)
             setattr(local, name, False)
     single = args.env_backend == "maniskill" and device.type == "cpu"  # batched envs use the cores in their own way
-    single |= args.env_backend == "gymnasium" and find_spec(args.env_id).vector_entry_point is None
+    single |= args.env_backend == "gymnasium" and (
+        find_spec(args.env_id).vector_entry_point is None or bool(json.loads(args.env_wrappers))
+    )
     local.num_workers = min(args.num_workers or (count_cores() if single else 1), local.num_envs)
     return local
 
@@ -1755,6 +1817,7 @@ class Workers(contextlib.AbstractContextManager):
             self.workers.append(_Worker("fork" if _can_fork(args) and not run else "spawn"))
         self.pipes, self.processes = [x.pipe for x in self.workers], [x.process for x in self.workers]
         self.seed, self.recipe = seed, None
+        self.play: Callable[[Tensor], Rollout] | None = None
         envs.reset(seed)
         # Linux wakes a process on the core of the one that wrote to it, and there they would take turns.
         self.cores = (
@@ -1772,7 +1835,13 @@ class Workers(contextlib.AbstractContextManager):
                 job = specs, self.policy, self.args, share, self.seed + first, self.run and self.run.env_state
                 worker.send(cloudpickle.dumps(job))
         self.weights = list(_policy_tensors(self.policy).values())
-        self.policy.sample = _fast_method(self.policy, self.policy.sample, self.args)  # type: ignore[method-assign]
+        method, inner = self.policy.sample, dataclasses.replace(self.args, cudagraphs=False)
+        if self.args.capture_rollout and not self.workers:
+            self.policy.sample = _fast_method(self.policy, method, inner)  # type: ignore[method-assign]
+            noise = self.weights[0].new_full((self.args.num_steps, self.shares[0], self.policy.num_actions), 0.5)
+            self.play = _capture_rollout(self.policy, self.envs, noise)
+        if not self.play:
+            self.policy.sample = _fast_method(self.policy, method, self.args)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def _current_policy(self, noise: Tensor) -> Agent:
@@ -1799,7 +1868,7 @@ class Workers(contextlib.AbstractContextManager):
             for worker, share in zip(self.workers, theirs, strict=True):
                 with self.watching():
                     worker.send([x.detach().numpy() for x in (share, *self.weights)])
-            parts: list[Any] = [collect_rollout(policy, self.envs, ours)]
+            parts: list[Any] = [self.play(ours) if self.play else collect_rollout(policy, self.envs, ours)]
         for worker in self.workers:
             with self.watching():
                 *columns, log = worker.receive()
@@ -1847,7 +1916,8 @@ def _start_workers(run: Any, machine: Args, spare: list[_Worker]) -> Workers:
             with run.interrupts.allowed():  # a first compile is too long to keep Ctrl-C waiting
                 workers._current_policy(optimizer.weights.new_zeros(1, 1, run.agent.num_actions))
                 with contextlib.suppress(Exception):  # a blank may not suit an edit: then the first update compiles
-                    optimizer.prepare(blank_batch(run.agent, machine), run.args)
+                    optimizer.loss_args = run.args
+                    optimizer.prepare(blank_batch(run.agent, machine))
         on_error.pop_all()
     return workers
 
@@ -2394,6 +2464,8 @@ def _without_spikes(x: Tensor, least: Tensor) -> Tensor:
     """x (T, N, D), with its median in place of each value that is off by more than `least` (D,) and by _SPIKE times
     more than anything in seven steps of eight. What happens more often than that is no accident."""
     steps = x.reshape(len(x), -1, len(least)) if len(x) >= 4 else x.reshape(-1, 1, len(least))
+    if x.is_cpu and (steps.amax((0, 1)) - steps.amin((0, 1)) <= least).all():  # as nearly always
+        return x
     median = steps.mean(1).median(0).values
     gaps = (steps - median).abs()
     usual = gaps.amax(1).kthvalue(len(steps) - (len(steps) + 4) // 8, dim=0).values

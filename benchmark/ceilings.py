@@ -11,6 +11,7 @@ import gymnasium as gym
 import mujoco
 import numpy as np
 
+from batched_mujoco.native import stop_profiler
 from ppo_sweep.cores import usable_cores
 
 
@@ -24,8 +25,9 @@ def env_steps(env_id: str, num_envs: int) -> Iterator[int]:
 
 
 def physics_steps(env_id: str, num_envs: int) -> Iterator[int]:
-    """`mj_step` replaying the env's own random episodes, so that it meets the same contacts. One body suffices."""
+    """`mj_step` replaying the env's own random episodes, so that it meets the same contacts, with the profiler off."""
     env = gym.make(env_id)
+    stop_profiler()
     body: Any = env.unwrapped
     episodes: list[tuple[np.ndarray, np.ndarray, list]] = []
     while sum(len(actions) for *_, actions in episodes) < 1000:

@@ -1,8 +1,9 @@
-"""Check ppo_fast.py on a GPU against the CPU, then time it eager, compiled and as CUDA graphs.
+"""Check ppo_fast.py on a GPU against the CPU, then time it eager, compiled, as CUDA graphs, and with the
+whole rollout in one.
 
     python benchmark/cuda_check.py
 
-It needs neither MuJoCo nor anything newer than torch 2.11. `--device cpu` tries the check itself, without graphs.
+It needs neither MuJoCo nor anything newer than torch 2.7. `--device cpu` tries the check itself, without graphs.
 """
 
 import argparse
@@ -22,14 +23,25 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import ppo_fast as ppo
 from benchmark.tables import table
 
-MODES = {"eager": (False, False), "compiled": (True, False), "graphs": (True, True)}
+MODES = {"eager": (False, False), "compiled": (True, False), "graphs": (True, True), "rollout": (True, True)}
 
 
 def settings(device: str, mode: str, **flags: object) -> ppo.Args:
     compiled, graphs = MODES[mode]
     task = {"env_id": "benchmark.batched_task:SwingUp-v0", "env_kwargs": json.dumps({"device": device})}
     args = ppo.Args(cuda=device == "cuda", compile=compiled, cudagraphs=graphs, eval_episodes=0, save_model=False)
+    args.capture_rollout, args.num_workers = mode == "rollout", 1
     return dataclasses.replace(args, **task | {"num_steps": 16, "num_minibatches": 4, "update_epochs": 5} | flags)  # type: ignore[arg-type]
+
+
+def count_waits(agent: ppo.Agent, optimizer: ppo.FlatAdam, batch: ppo.Batch, args: ppo.Args) -> int:
+    """How often an update waits for the GPU."""
+    set_mode = torch.cuda.set_sync_debug_mode if batch.actions.is_cuda else lambda mode: None
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        set_mode("warn")
+        ppo.update(agent, optimizer, batch, args)
+        set_mode("default")
+    return sum("synchroniz" in str(warning.message) for warning in caught or [])
 
 
 def check(device: str, mode: str) -> dict[str, bool]:
@@ -56,7 +68,7 @@ def check(device: str, mode: str) -> dict[str, bool]:
 
     results = {"advantages match the CPU's": close(batch.advantages, cpu_batch.advantages)}
     with ppo.Workers(agent, ppo.make_envs(args, 64), args, seed=1) as workers:
-        workers.collect_rollout(ppo.draw_noise(agent, 16, 64))  # so that the policy is built before the weights move
+        first = workers.collect_rollout(ppo.draw_noise(agent, 16, 64))  # the policy is built before the weights move
         ppo.update(cpu_agent, cpu_optimizer, cpu_batch, plain)
         ppo.update(agent, optimizer, batch, args)
         results["weights match the CPU's"] = close(optimizer.weights, cpu_optimizer.weights)
@@ -68,6 +80,7 @@ def check(device: str, mode: str) -> dict[str, bool]:
             torch.cuda.set_sync_debug_mode("default")
     means = cpu_agent.actor(cpu_agent.actor_norm(played.obs.cpu()))
     results["the policy follows the weights"] = close(played.means, means)
+    results["a rollout goes on from the last"] = close(played.obs[0], first.final_obs[-1].cpu())
     results["the noise is fresh"] = not torch.equal(*(played.actions - played.means)[:2])
     far, infinite = batch._replace(log_probs=batch.log_probs - 1), batch._replace(returns=batch.returns * math.inf)
     results["a KL over the target stops"] = frozen(far, "update/early_stopped", 1)
@@ -75,6 +88,10 @@ def check(device: str, mode: str) -> dict[str, bool]:
     for group in optimizer.param_groups:
         group["lr"] = 0.0
     results["a learning rate of 0 freezes"] = frozen(batch, "update/optimizer_steps", 5)
+    waits = [
+        count_waits(agent, optimizer, batch, dataclasses.replace(args, target_kl=None, update_epochs=n)) for n in (2, 6)
+    ]
+    results["without a target, no minibatch is waited for"] = waits[0] == waits[1]
     return results
 
 
@@ -97,8 +114,13 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--num-envs", type=int, default=4096, help="for the timing (default: 4096)")
     parser.add_argument("--updates", type=int, default=50, help="timed updates in each mode (default: 50)")
     args = parser.parse_args(argv)
-    modes = args.modes or list(MODES)[: 3 if args.device == "cuda" else 2]
-    if args.device == "cuda" and not torch.cuda.is_available() or args.device == "cpu" and "graphs" in modes:
+    modes = args.modes or list(MODES)[: None if args.device == "cuda" else 2]
+    if (
+        args.device == "cuda"
+        and not torch.cuda.is_available()
+        or args.device == "cpu"
+        and {"graphs", "rollout"} & set(modes)
+    ):
         parser.error("this needs a GPU. `--device cpu` tries the check itself, without graphs")
     if args.updates < 1 or args.num_envs < 1:
         parser.error("--updates and --num-envs must be 1 or more")

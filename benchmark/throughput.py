@@ -5,6 +5,8 @@
     python benchmark/throughput.py --workload ranks      # that task on one core, and on two one-core torchrun ranks
 
 Each peer tries its vector envs, thread counts and speed options, one change at a time, and keeps what is faster.
+`PEER_batched` is that peer on our batched_mujoco, `ppo_fast_gymnasium` adds --no-batch-envs, and `released` is
+ppo_fast.py as it was first released.
 """
 
 import argparse
@@ -23,13 +25,16 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmark.ceilings import ceiling, env_steps, physics_steps
 from benchmark.peers import MODULES, Settings, is_installed
 from benchmark.provenance import check_writable, cpu_info, publish
-from benchmark.watch import ROOT, Trace, TrainerFailed, exit_with, steady_rate, watch
+from benchmark.watch import ROOT, Trace, TrainerFailed, exit_with, released_script, steady_rate, watch
 from ppo_sweep.cores import usable_cores
 from ppo_sweep.tables import table
 
 TRAINERS = {
-    "mujoco": ["ppo_continuous", "ppo_fast", "sb3", "sbx", "rsl_rl", "env_alone", "physics_alone"],
-    "batched": ["ppo_fast", "rsl_rl"],
+    "mujoco": [
+        *("ppo_continuous", "ppo_fast", "ppo_fast_gymnasium", "released", "sb3", "sbx", "rsl_rl"),
+        *("sb3_batched", "sbx_batched", "rsl_rl_batched", "env_alone", "physics_alone"),
+    ],
+    "batched": ["ppo_fast", "rsl_rl", "released"],
     "ranks": ["one_rank", "two_ranks"],
 }
 CEILINGS = {"env_alone": env_steps, "physics_alone": physics_steps}
@@ -54,7 +59,9 @@ def script_command(script: str, settings: Settings) -> list[str]:
         "--eval-interval 0 --eval-episodes 0 --no-cuda --run-dir run"
     )
     flags += " --bf16" * settings.bf16 + ' --env-kwargs {"device":"cpu"}' * (settings.vector_env == "native")
-    return [sys.executable, str(ROOT / f"{script}.py"), "--env-id", settings.env_id, *flags.split()]
+    flags += " --no-batch-envs" * (script == "ppo_fast_gymnasium")
+    path = released_script() if script == "released" else ROOT / f"{script.removesuffix('_gymnasium')}.py"
+    return [sys.executable, str(path), "--env-id", settings.env_id, *flags.split()]
 
 
 def on_two_ranks(command: list[str], cores: list[int]) -> list[str]:
@@ -72,6 +79,8 @@ def measure(settings: Settings, seconds: float, to_beat: float = 0.0) -> tuple[f
         return ceiling(CEILINGS[trainer], settings.env_id, settings.num_envs, seconds), 0.0
     if trainer in MODULES:
         command = settings.command()
+    elif trainer.endswith("_batched"):
+        command = replace(settings, peer=trainer.removesuffix("_batched"), vector_env="batched").command()
     elif trainer == "one_rank":
         command, cores = script_command("ppo_fast", settings), cores[:1]
     elif trainer == "two_ranks":
@@ -97,6 +106,8 @@ def options(settings: Settings) -> list[dict]:
         changes: list[dict] = [{"threads": threads}, {"threads": 1}, {"compile": True}]
         changes = changes if settings.peer in MODULES else [{}]
         return changes + [{"bf16": True}] * bool(native_bf16 and settings.peer in TRAINERS["batched"])
+    if settings.peer.endswith("_batched"):
+        return [{"vector_env": "batched"}, {"threads": min(2, threads)}]
     if settings.peer not in MODULES:
         return [{}]
     vector_envs = ["envpool"] * is_installed("envpool") + ["sync", "subprocess"]
@@ -106,7 +117,9 @@ def options(settings: Settings) -> list[dict]:
 def describe(settings: Settings) -> str:
     words = [f"{settings.vector_env} env", f"{settings.threads} thread" + "s" * (settings.threads > 1)]
     return ", ".join(
-        words * (settings.peer in MODULES) + ["compiled"] * settings.compile + ["bfloat16"] * settings.bf16
+        words * (settings.peer.removesuffix("_batched") in MODULES)
+        + ["compiled"] * settings.compile
+        + ["bfloat16"] * settings.bf16
     )
 
 
@@ -134,7 +147,7 @@ def take_reading(row: Row, run: Callable[..., tuple[float, float]]) -> None:
 
 
 def render(rows: list[Row]) -> str:
-    """The ratio is to the task's fastest peer, or to one rank."""
+    """The ratio is to the task's fastest peer as it comes, or to one rank."""
     medians = [0.0 if row.problem else statistics.median(row.rates) for row in rows]
     reference: dict[str, tuple[float, str]] = {}
     for row, rate in zip(rows, medians, strict=True):
@@ -189,7 +202,7 @@ def main(argv: list[str] | None = None) -> int:
         Row(
             task,
             replace(settings, peer=trainer),
-            problem="" if is_installed(*MODULES.get(trainer, [])) else "not installed",
+            problem="" if is_installed(*MODULES.get(trainer.removesuffix("_batched"), [])) else "not installed",
         )
         for task, settings in tasks(args).items()
         for trainer in args.trainers or TRAINERS[args.workload]

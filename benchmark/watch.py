@@ -1,8 +1,11 @@
 """Start a trainer in a process of its own, follow its TensorBoard file, and stop it once enough is known."""
 
+import atexit
 import contextlib
+import functools
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +22,19 @@ from ppo_sweep.cores import start_on, usable_cores
 from ppo_sweep.events import EVENT_FILES
 
 ROOT = Path(__file__).resolve().parents[1]
+RELEASE = "6cf99cf"
+
+
+@functools.cache
+def released_script() -> Path:
+    """ppo_fast.py as it was at RELEASE, from this checkout's history."""
+    shown = subprocess.run(["git", "-C", ROOT, "show", f"{RELEASE}:ppo_fast.py"], capture_output=True)
+    if shown.returncode:
+        raise TrainerFailed(shown.stderr.decode())
+    path = Path(folder := tempfile.mkdtemp(), "ppo_fast.py")
+    atexit.register(shutil.rmtree, folder)
+    path.write_bytes(shown.stdout)
+    return path
 
 
 class TrainerFailed(Exception):

@@ -113,8 +113,8 @@ def test_bfloat16_makes_no_false_kl(fast, reference, monkeypatch, compile):
     assert reference.evaluate_checkpoint(args, torch.device("cpu"))["eval"] == half["eval"]
 
 
-@pytest.mark.parametrize("name", ["bf16", "cudagraphs"])
+@pytest.mark.parametrize("name", ["bf16", "cudagraphs", "capture_rollout"])
 def test_a_flag_that_the_hardware_cannot_serve_says_so(fast, monkeypatch, name):
     monkeypatch.setattr(fast.module, "has_bf16", lambda device: False)
-    with pytest.warns(UserWarning, match=f"--{name} is off"):
+    with pytest.warns(UserWarning, match=f"--{name.replace('_', '-')} is off"):
         fast.train(**{name: True})

@@ -32,7 +32,7 @@ class Settings:
     algorithm: dict | None = None  # further arguments of the peer's PPO class, under its own names
     # How to do it
     threads: int = 1
-    vector_env: str = "sync"  # sync, subprocess, envpool or native
+    vector_env: str = "sync"  # sync, subprocess, envpool, batched or native
     compile: bool = False  # rsl_rl and rl_games
     bf16: bool = False  # rsl_rl
 

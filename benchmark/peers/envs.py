@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+import batched_mujoco
 from benchmark.peers import Settings
 from ppo_sweep.cores import usable_cores
 
@@ -32,9 +33,16 @@ class Pool:
         return obs, rewards, terminated, truncated, {"final_obs": final_obs}
 
 
+def make_batched(settings: Settings) -> Any:
+    """Our batched_mujoco, with a thread on every core."""
+    return batched_mujoco.make(settings.env_id, settings.num_envs, num_threads=len(usable_cores()))
+
+
 def make_vector_env(settings: Settings) -> Any:
     if settings.vector_env == "envpool":
         return Pool(settings)
+    if settings.vector_env == "batched":
+        return make_batched(settings)
     if settings.vector_env == "native":
         return gym.make_vec(settings.env_id, settings.num_envs, device="cpu")
     mode = {"sync": "sync", "subprocess": "async"}[settings.vector_env]

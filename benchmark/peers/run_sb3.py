@@ -11,12 +11,12 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor, VecNormalize
 
 from benchmark.peers import Settings
-from benchmark.peers.envs import Pool
+from benchmark.peers.envs import make_vector_env
 from benchmark.peers.progress import Progress
 
 
 class PoolVecEnv(VecEnv):
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Any) -> None:
         self.pool = pool
         super().__init__(pool.num_envs, pool.single_observation_space, pool.single_action_space)
 
@@ -41,14 +41,14 @@ class PoolVecEnv(VecEnv):
         return [False] * self.num_envs
 
     def close(self) -> None:
-        self.pool.pool.close()
+        getattr(self.pool, "pool", self.pool).close()
 
     set_attr = env_method = None  # type: ignore[assignment]  # abstract in VecEnv; a pool has no env objects to reach
 
 
 def make_envs(settings: Settings) -> VecEnv:
-    if settings.vector_env == "envpool":
-        return PoolVecEnv(Pool(settings))
+    if settings.vector_env in ("envpool", "batched"):
+        return PoolVecEnv(make_vector_env(settings))
     makers: list = [partial(gym.make, settings.env_id)] * settings.num_envs
     return DummyVecEnv(makers) if settings.vector_env == "sync" else SubprocVecEnv(makers, start_method="fork")
 
