@@ -840,6 +840,8 @@ class VectorEnvs:
             value = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, np.float32))
             return value.to(before.device, dtype, copy=True).reshape(-1).expand(self.num_envs)
 
+        if (rewards := math.prod(np.shape(reward))) != self.num_envs:  # else it would be broadcast
+            raise UserError(f"The env gave {rewards} rewards for {self.num_envs} envs. It must give one for each.")
         reward = own(reward, torch.float)
         terminated, truncated = own(terminated, torch.bool), own(truncated, torch.bool)
         done, final = terminated | truncated, self.obs
@@ -1018,16 +1020,23 @@ def _env_state(envs: Envs) -> dict[str, Any]:
     if not (state := {name: layer.state_dict() for name, layer in _stateful(envs.env)}):
         return {}
     try:
-        torch.save(tree_map_only(np.generic, np.generic.item, state), buffer := io.BytesIO())
+        state = tree_map_only(np.generic, np.generic.item, tree_map_only(np.ndarray, torch.tensor, state))
+        torch.save(state, buffer := io.BytesIO())
         return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True, map_location="cpu")
     except Exception:
-        raise UserError("The env's state_dict() may hold only numbers, text, tensors, lists and dicts.") from None
+        raise UserError("The env's state_dict() may hold only numbers, text, arrays, lists and dicts.") from None
 
 
 def _set_env_state(envs: Envs, state: dict[str, Any] | None) -> None:
+    def like(own: Any, saved: Any) -> Any:  # an array comes back as the kind that the env has under that key
+        if isinstance(saved, Tensor):
+            return saved.numpy() if isinstance(own, np.ndarray) else saved.to(getattr(own, "device", "cpu"))
+        both = isinstance(own, dict) and isinstance(saved, dict)
+        return {key: like(own.get(key), x) for key, x in saved.items()} if both else saved
+
     for name, layer in _stateful(envs):
         if state and name in state:
-            layer.load_state_dict(copy.deepcopy(state[name]))
+            layer.load_state_dict(like(layer.state_dict(), copy.deepcopy(state[name])))
 
 
 def _check_env(envs: Envs, args: Args) -> None:
@@ -1054,19 +1063,20 @@ def _check_env(envs: Envs, args: Args) -> None:
         except Exception as error:
             raise UserError(f"{name}: evaluation needs a second instance ({error!r}). Add --eval-episodes 0.") from None
         _set_env_state(trial, state)
-        env = trial.env.unwrapped if isinstance(trial, SingleEnvs) else None  # a wrapper would hide the cause
-        try:
-            result: Any = env.reset(seed=None, options=None) if env else (None, {})
-        except TypeError as error:
-            result = error
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise UserError(f"{name}: reset(*, seed=None, options=None) must return (obs, info), but gave {result!r}.")
-        if env:
-            action, device = np.asarray(env.action_space.sample()), getattr(tree_leaves(result)[0], "device", "cpu")
-            if len(result := env.step(action if device == "cpu" else torch.tensor(action, device=device))) != 5:
-                raise UserError(f"{name}: step must return (obs, reward, terminated, truncated, info): split `done`.")
-            if env.observation_space is trial.layout.space:  # no wrapper has changed it
-                trial.layout.write(np.empty(len(trial.layout.keys)), result[0])
+        if isinstance(trial, SingleEnvs):
+            try:
+                result, one = trial.env.reset(), SingleEnvs([trial.env], trial.layout)
+                if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+                    raise ValueError("reset has no two values to unpack")
+                one.obs, one.device = torch.zeros(1, len(one.layout.keys)), one.layout.torch_device(result[0])
+                one.step(_any_actions(one))
+            except (TypeError, ValueError) as error:
+                if not re.search("values to unpack|keyword argument '(seed|options)'", str(error)):
+                    raise
+                raise UserError(
+                    f"{name}: {error}. reset(*, seed=None, options=None) must return (obs, info), and step(action) "
+                    "must return (obs, reward, terminated, truncated, info)."
+                ) from None
         _set_env_state(trial, state)
 
 

@@ -164,7 +164,7 @@ def train(args: Args) -> dict[str, Any]:
                 with run.collecting():  # a signal or an error in here finds the learner whole, and saves it
                     rollout = workers.collect_rollout(draw_noise(agent, args.num_steps, machine.num_envs))
                     run.check(rollout)
-                metrics = rollout_metrics(rollout, episodes, envs)
+                    metrics = rollout_metrics(rollout, episodes, envs)
                 rewards = scale_rewards(rollout.rewards, rollout.done)
                 if not primed:  # the very first rollout only fills the normalizers
                     agent.update_normalizers(rollout.obs)
@@ -566,7 +566,11 @@ def call_with(agent: Agent, tensors: dict[str, Tensor], function: Callable, *inp
     """function(*inputs), with `tensors` standing in for the agent's own: a compiled graph takes weights as inputs."""
     holder: Any = nn.ModuleDict({"agent": agent})
     holder.forward = function
-    return torch.func.functional_call(holder, {f"agent.{name}": x for name, x in tensors.items()}, inputs)
+    result = torch.func.functional_call(holder, after := {f"agent.{name}": x for name, x in tensors.items()}, inputs)
+    for x, new in zip(tensors.values(), after.values(), strict=True):
+        if new is not x:  # as after `agent.my_buffer = ...`
+            x.data.copy_(new.detach())
+    return result
 
 
 def _cpu_features() -> Any:
@@ -622,13 +626,15 @@ class _Recipe(torch.overrides.TorchFunctionMode):
         return result
 
 
-@torch.no_grad()
-def _recipe(function: Callable[[], Any], inputs: Sequence[Tensor], buffers: list[Tensor]) -> list[Any]:
+def _recipe(function: Callable[[], Any], inputs: Sequence[Tensor], agent: Agent) -> list[Any]:
     """Running `function` for this leaves no trace in the agent's buffers or the random stream."""
-    before, devices = [x.clone() for x in buffers], list({x.device for x in inputs if x.is_cuda})
-    with torch.random.fork_rng(devices), _Recipe(inputs) as recipe:
-        function()
-    torch._foreach_copy_(buffers, before)
+    buffers = [(m, name, x, x.clone()) for m in agent.modules() for name, x in m._buffers.items() if x is not None]
+    try:
+        with torch.random.fork_rng(list({x.device for x in inputs if x.is_cuda})), _Recipe(inputs) as recipe:
+            function()
+    finally:
+        for module, name, x, before in buffers:
+            module._buffers[name] = x.copy_(before)
     return recipe.calls
 
 
@@ -804,7 +810,7 @@ class _Transcript(TorchDispatchMode):
         given = {x.name: x.default_value for x in op._schema.arguments}
         given |= dict(zip(given, args, strict=False)) | kwargs
         with self:
-            if (result := _in_simpler_steps(name, given)) is not None:
+            if not op._schema.is_mutable and (result := _in_simpler_steps(name, given)) is not None:
                 return result
         result = op(*args, **kwargs)
         if name in ("empty", "new_empty"):
@@ -814,9 +820,10 @@ class _Transcript(TorchDispatchMode):
         return result
 
     def note(self, name: str, given: dict[str, Any], result: Any) -> bool:
-        if not isinstance(result, Tensor) or result.dtype not in _C_TYPES:
+        if not isinstance(result, Tensor) or result.dtype not in _C_TYPES or "out" in given:
             return False
-        out, shape, x = self.view(result, new=True), tuple(result.shape), given.get("self")
+        out, shape = self.view(result, new=True), tuple(result.shape)
+        x: Any = given.get("self")
         if (
             name == "index"
             and len(rows := given["indices"]) == 1
@@ -968,7 +975,8 @@ def _compile_to_c(function: Callable, inputs: Sequence[Tensor], threads: int) ->
     used = [{view.buffer for each in group for view in each.views} for group in groups]
     places = {*range(len(inputs)), *results, *transcript.constants}  # the other buffers are ours to lay out
     last, uses = {buffer: i for i, each in enumerate(used) for buffer in each}, Counter(itertools.chain(*used))
-    memory, free, source, calls, most = dict(transcript.constants), defaultdict(list), _PRELUDE, "", 1
+    memory, source, calls, most = dict(transcript.constants), _PRELUDE, "", 1
+    free: dict[int, list[Tensor]] = defaultdict(list)  # by size
     for i, (group, buffers) in enumerate(zip(groups, used, strict=True)):
         ways = Counter(view.buffer for view in {view for each in group for view in each.views})
         local = {buffer for buffer in buffers - places if uses[buffer] == ways[buffer] == 1 and group[0].kind == "each"}
@@ -992,7 +1000,7 @@ def _compile_to_c(function: Callable, inputs: Sequence[Tensor], threads: int) ->
     flags += ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")
 
     def build(folder: str) -> Path:
-        command = [_compiler(), *flags, "-", "-lm", "-o", library := Path(folder, "graph.so")]
+        command = [_compiler(), *flags, "-", "-lm", "-o", str(library := Path(folder, "graph.so"))]
         subprocess.run(command, input=source.encode(), capture_output=True, check=True)
         return library
 
@@ -1109,7 +1117,12 @@ def _record(function: Callable[[], Any], generators: list[torch.Generator]) -> C
         graph.register_generator_state(generator)
     with torch.cuda.graph(graph):
         outputs = function()
-    return lambda: (graph.replay(), outputs)[1]
+
+    def replay() -> Any:
+        graph.replay()
+        return outputs
+
+    return replay
 
 
 def _capture_rollout(policy: Agent, envs: "Envs", example: Tensor) -> Callable[[Tensor], Rollout] | None:
@@ -1141,7 +1154,12 @@ def _capture_rollout(policy: Agent, envs: "Envs", example: Tensor) -> Callable[[
         set_rng_states(rng)
 
     try:
-        expected = [collect_rollout(policy, envs, noise) for _ in range(2)]
+        expected = [collect_rollout(policy, envs, noise)]
+        with contextlib.ExitStack() as stack:
+            if noise.is_cuda:  # a wait for the device must fail here: a recording that fails leaves CUDA unusable
+                torch.cuda.set_sync_debug_mode("error")
+                stack.callback(torch.cuda.set_sync_debug_mode, "default")
+            expected.append(collect_rollout(policy, envs, noise))
         if envs.log.means() or list(map(plain, holders)) != list(map(plain, before)):
             raise RuntimeError("the env counts or logs in Python")
         rewind()
@@ -1154,7 +1172,12 @@ def _capture_rollout(policy: Agent, envs: "Envs", example: Tensor) -> Callable[[
         return None
     finally:
         rewind()
-    return lambda fresh: (noise.copy_(fresh), Rollout(*(x.clone() for x in replay())))[1]
+
+    def collect(fresh: Tensor) -> Rollout:
+        noise.copy_(fresh)
+        return Rollout(*(x.clone() for x in replay()))
+
+    return collect
 
 
 class Fast:
@@ -1259,6 +1282,7 @@ class FlatAdam:
         self._tie()
         self.recipes: list[Any] = []
         self.seen: Any = None
+        self.calls, self.wary = 0, False
 
     def _check_groups(self) -> dict[str, Tensor]:
         names = {weight: name for name, weight in self.agent.named_parameters()}
@@ -1339,10 +1363,9 @@ class FlatAdam:
         return (torch.cat([metrics, stop[None]]),)
 
     def _flags(self, args: Args) -> list[Any]:
-        return [
-            *vars(args).values(),
-            *(x for group in self.param_groups for x in group.values() if type(x) is not list),
-        ]
+        """The plain values that are quick to look at before every minibatch."""
+        holders = [vars(args), vars(self.agent), *self.param_groups]
+        return [x for holder in holders for x in holder.values() if isinstance(x, int | float | str | tuple | None)]
 
     def prepare(self, batch: Batch) -> None:
         """Put everything as it is now where the graphs read it, and build them if they are out of date."""
@@ -1361,9 +1384,7 @@ class FlatAdam:
         floats = [vars(args)[name] or 0 for name in self.floats]
         self.numbers.copy_(torch.tensor([1 - beta1, 1 - beta2, eps, args.max_grad_norm, *floats]))
 
-        self.symbolic, recipe = True, self._recipe(batch, self._args_of(self.numbers))
-        if any(call[0] in ("__bool__", "__float__", "__int__", "item") for call in recipe[1:]):
-            self.symbolic, recipe = False, self._recipe(batch, args)  # as in `if args.my_coef > 0`
+        recipe = self._recipe(batch, args)
         recipe.append([list(self.others), [(x.shape, x.dtype) for x in (*self.others.values(), *batch)]])
         data = [x.detach().contiguous() for x in (*self.others.values(), *batch)]
         if not self.recipes or recipe != self.recipes[-1] and len(self.recipes) < 3:
@@ -1375,12 +1396,23 @@ class FlatAdam:
             self.state[4:] = data
 
     def _recipe(self, batch: Batch, args: Args) -> list[Any]:
+        """Also settles whether the float flags can be tensors, which they cannot in `if args.my_coef > 0`."""
+        self.symbolic = False
         if not (self.args.compile or self.args.cudagraphs) or len(self.recipes) == 3:
             return []
-        few = Batch(*(x[:2] for x in batch))
-        inputs = [*self.parameters.values(), *self.others.values(), *few, *tree_leaves(vars(args))]
-        tensors = [x for x in inputs if isinstance(x, Tensor)]
-        return _recipe(lambda: ppo_loss(self.agent, few, args), tensors, list(self.agent.buffers()))
+        sizes = 2, len(batch.actions) // args.num_minibatches  # two rows are cheap, and nearly always will do
+        for symbolic, size in itertools.product((True, False), sizes):
+            rows, flags = Batch(*(x[:size] for x in batch)), self._args_of(self.numbers) if symbolic else args
+            inputs = [*self.parameters.values(), *self.others.values(), *rows, *vars(flags).values()]
+            loss = torch.enable_grad()(functools.partial(ppo_loss, self.agent, rows, flags))
+            with contextlib.suppress(Exception):  # if nothing works, the step itself will show why
+                recipe = _recipe(loss, [x for x in inputs if isinstance(x, Tensor)], self.agent)
+                if not (
+                    symbolic and any(call[0] in ("__bool__", "__float__", "__int__", "item") for call in recipe[1:])
+                ):
+                    self.symbolic = symbolic
+                    return recipe
+        return [object()]
 
     def _build(self, data: list[Tensor], samples: int, args: Args) -> None:
         machine = self.args
@@ -1388,7 +1420,7 @@ class FlatAdam:
             machine = dataclasses.replace(machine, compile=False, cudagraphs=False)
             _note("The update runs eager and slower: its loss reads a changing value that is no float flag or buffer.")
         self.symbolic &= machine.compile or machine.cudagraphs
-        places = [x.clone() for x in data] if machine.cudagraphs else data
+        places = [x.clone() if machine.cudagraphs and i >= len(self.others) else x for i, x in enumerate(data)]
         self.state = [self.weights, self.moments, self.rates, self.numbers, *places]
 
         def gradient(weights: Tensor, _: Tensor, __: Tensor, numbers: Tensor, *xs: Tensor) -> tuple[Tensor]:
@@ -1407,9 +1439,12 @@ class FlatAdam:
             self.graphs[0].prepare(torch.arange(size, device=self.weights.device))
 
     def _propose(self, batch: Batch, indices: Tensor, args: Args) -> tuple[dict[str, Any], Callable[[], Any]]:
-        if not self.seen or batch is not self.seen[0] or self._flags(args) != self.seen[1]:
+        self.calls, builds = self.calls + 1, len(self.recipes)
+        audit = self.wary or (self.calls - 1).bit_count() == 1 or self.calls % 997 == 0  # for changes within an update
+        if (new := not self.seen or batch is not self.seen[0]) or audit or self._flags(args) != self.seen[1]:
             self.loss_args = args
             self.prepare(batch)
+            self.wary = len(self.recipes) < 3 and (self.wary or not new and len(self.recipes) > builds)
         results = self.graphs[0](indices)
         metrics, *after = self.graphs[1](average(*results)) if world_size() > 1 else results
         *values, norm = metrics.tolist() if metrics.is_cpu else metrics.unbind()  # a GPU is not waited for
@@ -1699,12 +1734,16 @@ def _set_up(args: Args, stack: contextlib.ExitStack) -> tuple[torch.device, Args
     """The device, the flags as this machine can serve them, and workers. Those are forked before the env's module is
     imported: a thread or a connection that it opens would be broken in a fork."""
     count = min(args.num_workers or count_cores(), args.num_envs) - 1 if _can_fork(args) and not args.check else 0
+    threads_forbid = sys.platform == "linux" and args.env_backend == "gymnasium" and _needs_threads(args)
     spare = [stack.enter_context(_Worker("fork")) for _ in range(count)]
     device = set_up_torch(args)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), count_cores()))
     stack.enter_context(join_ranks(device))
     machine = fit_to_machine(args, device)
+    if len(share_out(machine)) > 1 and args.num_workers is None and threads_forbid:
+        machine.num_workers = 1
+        _note("This program has threads, so it cannot fork workers. --num-workers N spawns them instead.")
     while len(spare) >= len(share_out(machine)):
         spare.pop().close()
     if _batched_mujoco(args):
@@ -1712,12 +1751,16 @@ def _set_up(args: Args, stack: contextlib.ExitStack) -> tuple[torch.device, Args
     return device, machine, spare
 
 
-def _can_fork(args: Args) -> bool:
+def _needs_threads(args: Args) -> bool:
     """A fork has none of its parent's threads, and an env that counts on one would wait for ever."""
-    threads = [x for x in threading.enumerate() if not isinstance(x, TMonitor)]
     stock = str(getattr(gym.registry.get(args.env_id), "entry_point", "")).startswith("gymnasium.")
-    harmless = len(threads) == 1 or stock and not json.loads(args.env_wrappers)
-    return sys.platform == "linux" and args.env_backend == "gymnasium" and harmless and not torch.cuda.is_initialized()
+    threads = [x for x in threading.enumerate() if not isinstance(x, TMonitor)]
+    return len(threads) > 1 and not (stock and not json.loads(args.env_wrappers))
+
+
+def _can_fork(args: Args) -> bool:
+    plain = sys.platform == "linux" and args.env_backend == "gymnasium"
+    return plain and not torch.cuda.is_initialized() and not _needs_threads(args)
 
 
 def _serve(pipe: Any, trainer: int) -> None:
@@ -1738,8 +1781,7 @@ def _serve(pipe: Any, trainer: int) -> None:
     try:
         if job := pipe.recv():
             specs, *arguments = cloudpickle.loads(job)
-            if arguments[1].env_id not in gym.registry:  # a spawned worker lacks what a notebook has registered
-                gym.registry.update(specs)
+            gym.registry.update(specs | gym.registry)  # a spawned worker lacks what a notebook has registered
             work(pipe, *arguments)
     except KeyboardInterrupt:
         pass
@@ -1773,6 +1815,7 @@ class _Worker(contextlib.AbstractContextManager):
         context: Any = multiprocessing.get_context(method)
         self.pipe, theirs = context.Pipe()
         self.process, self.busy = context.Process(target=_serve, args=(theirs, os.getpid())), False
+        self.spawned, self.deadline = method == "spawn", 0.0
         self.process.start()
         theirs.close()
 
@@ -1787,13 +1830,17 @@ class _Worker(contextlib.AbstractContextManager):
         message, self.busy = self.pipe.recv(), False
         return message
 
+    def ask_to_stop(self) -> None:
+        if not self.deadline:
+            self.deadline = time.monotonic() + 5
+            with contextlib.suppress(OSError):
+                os.kill(self.process.pid, signal.SIGINT) if self.busy and self.process.is_alive() else self.send(None)
+
     def close(self) -> None:
         """Let it close its envs, then end whatever is left."""
         if not self.pipe.closed:
-            with contextlib.suppress(OSError):
-                os.kill(self.process.pid, signal.SIGINT) if self.busy and self.process.is_alive() else self.send(None)
-            deadline = time.monotonic() + 5
-            while self.process.is_alive() and time.monotonic() < deadline:  # `join` would wait for its children too
+            self.ask_to_stop()
+            while self.process.is_alive() and time.monotonic() < self.deadline:  # `join` waits for its children too
                 time.sleep(0.005)
             with contextlib.suppress(OSError, AttributeError):  # the group is empty, or this is Windows
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -1812,7 +1859,7 @@ class Workers(contextlib.AbstractContextManager):
         self, agent: Agent, envs: "Envs", args: Args, seed: int, run: Any = None, spare: Sequence = ()
     ) -> None:
         self.agent, self.envs, self.args, self.run, self.shares = agent, envs, args, run, share_out(args)
-        self.workers = [*spare]
+        self.workers, self.borrowed = [*spare], len(spare)
         while len(self.workers) < len(self.shares) - 1:
             self.workers.append(_Worker("fork" if _can_fork(args) and not run else "spawn"))
         self.pipes, self.processes = [x.pipe for x in self.workers], [x.process for x in self.workers]
@@ -1832,7 +1879,14 @@ class Workers(contextlib.AbstractContextManager):
         specs = {name: spec for name, spec in gym.registry.items() if name == self.args.env_id}
         for worker, first, share in zip(self.workers, itertools.accumulate(self.shares), self.shares[1:], strict=False):
             with self.watching():
-                job = specs, self.policy, self.args, share, self.seed + first, self.run and self.run.env_state
+                job = (
+                    specs if worker.spawned else {},
+                    self.policy,
+                    self.args,
+                    share,
+                    self.seed + first,
+                    self.run and self.run.env_state,
+                )
                 worker.send(cloudpickle.dumps(job))
         self.weights = list(_policy_tensors(self.policy).values())
         method, inner = self.policy.sample, dataclasses.replace(self.args, cudagraphs=False)
@@ -1849,7 +1903,7 @@ class Workers(contextlib.AbstractContextManager):
             here = self.envs.obs.device
             return self.agent if here == noise.device else copy.deepcopy(self.agent).to(here)
         inputs, weights = [self.envs.obs[:1].to(noise.device), noise[0, :1]], _policy_tensors(self.agent).values()
-        recipe = _recipe(lambda: self.agent.sample(*inputs), [*inputs, *weights], list(self.agent.buffers()))[1:]
+        recipe = _recipe(lambda: self.agent.sample(*inputs), [*inputs, *weights], self.agent)[1:]
         if self.recipe is None:
             self._start()
         elif recipe != self.recipe:
@@ -1903,6 +1957,8 @@ class Workers(contextlib.AbstractContextManager):
 
     def __exit__(self, error: object, *_: object) -> None:
         for worker in self.workers:
+            worker.ask_to_stop()
+        for worker in self.workers[self.borrowed :]:  # the others' owner waits for them, once the run is saved
             worker.close()
 
 
@@ -2226,6 +2282,8 @@ class VectorEnvs:
             value = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, np.float32))
             return value.to(before.device, dtype, copy=True).reshape(-1).expand(self.num_envs)
 
+        if (rewards := math.prod(np.shape(reward))) != self.num_envs:  # else it would be broadcast
+            raise UserError(f"The env gave {rewards} rewards for {self.num_envs} envs. It must give one for each.")
         reward = own(reward, torch.float)
         terminated, truncated = own(terminated, torch.bool), own(truncated, torch.bool)
         done, final = terminated | truncated, self.obs
@@ -2404,16 +2462,23 @@ def _env_state(envs: Envs) -> dict[str, Any]:
     if not (state := {name: layer.state_dict() for name, layer in _stateful(envs.env)}):
         return {}
     try:
-        torch.save(tree_map_only(np.generic, np.generic.item, state), buffer := io.BytesIO())
+        state = tree_map_only(np.generic, np.generic.item, tree_map_only(np.ndarray, torch.tensor, state))
+        torch.save(state, buffer := io.BytesIO())
         return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True, map_location="cpu")
     except Exception:
-        raise UserError("The env's state_dict() may hold only numbers, text, tensors, lists and dicts.") from None
+        raise UserError("The env's state_dict() may hold only numbers, text, arrays, lists and dicts.") from None
 
 
 def _set_env_state(envs: Envs, state: dict[str, Any] | None) -> None:
+    def like(own: Any, saved: Any) -> Any:  # an array comes back as the kind that the env has under that key
+        if isinstance(saved, Tensor):
+            return saved.numpy() if isinstance(own, np.ndarray) else saved.to(getattr(own, "device", "cpu"))
+        both = isinstance(own, dict) and isinstance(saved, dict)
+        return {key: like(own.get(key), x) for key, x in saved.items()} if both else saved
+
     for name, layer in _stateful(envs):
         if state and name in state:
-            layer.load_state_dict(copy.deepcopy(state[name]))
+            layer.load_state_dict(like(layer.state_dict(), copy.deepcopy(state[name])))
 
 
 def _check_env(envs: Envs, args: Args) -> None:
@@ -2440,19 +2505,20 @@ def _check_env(envs: Envs, args: Args) -> None:
         except Exception as error:
             raise UserError(f"{name}: evaluation needs a second instance ({error!r}). Add --eval-episodes 0.") from None
         _set_env_state(trial, state)
-        env = trial.env.unwrapped if isinstance(trial, SingleEnvs) else None  # a wrapper would hide the cause
-        try:
-            result: Any = env.reset(seed=None, options=None) if env else (None, {})
-        except TypeError as error:
-            result = error
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise UserError(f"{name}: reset(*, seed=None, options=None) must return (obs, info), but gave {result!r}.")
-        if env:
-            action, device = np.asarray(env.action_space.sample()), getattr(tree_leaves(result)[0], "device", "cpu")
-            if len(result := env.step(action if device == "cpu" else torch.tensor(action, device=device))) != 5:
-                raise UserError(f"{name}: step must return (obs, reward, terminated, truncated, info): split `done`.")
-            if env.observation_space is trial.layout.space:  # no wrapper has changed it
-                trial.layout.write(np.empty(len(trial.layout.keys)), result[0])
+        if isinstance(trial, SingleEnvs):
+            try:
+                result, one = trial.env.reset(), SingleEnvs([trial.env], trial.layout)
+                if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+                    raise ValueError("reset has no two values to unpack")
+                one.obs, one.device = torch.zeros(1, len(one.layout.keys)), one.layout.torch_device(result[0])
+                one.step(_any_actions(one))
+            except (TypeError, ValueError) as error:
+                if not re.search("values to unpack|keyword argument '(seed|options)'", str(error)):
+                    raise
+                raise UserError(
+                    f"{name}: {error}. reset(*, seed=None, options=None) must return (obs, info), and step(action) "
+                    "must return (obs, reward, terminated, truncated, info)."
+                ) from None
         _set_env_state(trial, state)
 
 

@@ -82,9 +82,10 @@ class Curriculum(Aim):
         return obs, float(self.level), *rest
 
     def state_dict(self):
-        return {"level": self.level} | ({"array": np.zeros(2)} if self.fault == "array" else {})
+        return {"level": self.level, "seen": np.zeros(2)} | ({"rng": self.np_random} if self.fault == "object" else {})
 
     def load_state_dict(self, state):
+        assert isinstance(state["seen"], np.ndarray)
         self.level = state["level"]
 
 
@@ -120,6 +121,17 @@ class Halve(gym.RewardWrapper):
         return reward / self.by
 
 
+class NewStep(gym.Wrapper):
+    def step(self, action):
+        obs, reward, done, info = self.env.step(action)
+        return obs, reward, done, False, info
+
+
+class OneReward(gym.vector.VectorRewardWrapper):
+    def rewards(self, rewards):
+        return rewards.sum()
+
+
 def vectorized(num_envs, mode="SameStep"):
     env = gym.vector.SyncVectorEnv([Aim] * num_envs, autoreset_mode=mode)
     env.dt = Aim.dt
@@ -130,3 +142,4 @@ for env in (Aim, NoSeed, Curriculum, Parent):
     gym.register(f"{env.__name__}-v0", env)
 gym.register("Lonely-v0", vector_entry_point=Lonely)
 gym.register("VectorAim-v0", vector_entry_point=vectorized)
+gym.register("OneReward-v0", vector_entry_point=lambda num_envs: OneReward(vectorized(num_envs)))

@@ -47,6 +47,8 @@ class Reach(gym.Env):
             obs["critic"]["time"] = [np.nan]
         if fault == "bug" or fault == "worker bug" and torch.multiprocessing.parent_process():
             raise ZeroDivisionError("a bug in the env")
+        if fault == "NaN on the last rank" and os.environ["RANK"] == "1":
+            reward = np.nan
         if fault == "last rank dies" and os.environ["RANK"] == "1":
             os._exit(3)
         return (

@@ -108,6 +108,8 @@ def test_random_programs_of_views_sums_and_writes_agree_with_torch(fast, seed):
         lambda x: x[x > 0],
         lambda x: x[:, torch.tensor([0])],
         lambda x: (x > 0).sum(),
+        lambda x: x.addmm_(x.clone(), torch.ones(2, 2)),
+        lambda x: torch.cat([x, x], out=torch.ones(6, 2)),
     ],
 )
 def test_what_it_does_not_know_is_left_to_torch_s_compiler(fast, function):

@@ -20,12 +20,21 @@ AIM = "odd_envs:Aim-v0"
         (AIM, {"fault": "four values", "max_episode_steps": 20}, "(obs, reward, terminated, truncated, info)"),
         (AIM, {"fault": "short"}, "'command' has size 1, but its space has 3"),
         (AIM, {"bound": 0}, "ctrlrange"),
-        ("odd_envs:Curriculum-v0", {"fault": "array"}, "state_dict() may hold only"),
+        ("odd_envs:Curriculum-v0", {"fault": "object"}, "state_dict() may hold only"),
     ],
 )
 def test_a_broken_contract_is_named_before_training(script, env_id, kwargs, words, eval_episodes):
     assert words in script.refusal(env_id=env_id, env_kwargs=kwargs, eval_episodes=eval_episodes)
     assert not Path("run").exists()
+
+
+def test_an_old_env_in_a_wrapper_that_mends_it_trains(script):
+    flags = dict(env_kwargs={"fault": "four values"}, env_wrappers='{"odd_envs:NewStep": {}}', eval_episodes=0)
+    assert script.train(env_id=AIM, **flags)["status"] == "finished"
+
+
+def test_one_reward_for_many_envs_is_refused(script):
+    assert "1 rewards for 4 envs" in script.refusal(env_id="odd_envs:OneReward-v0")
 
 
 def test_an_observation_that_shrinks_later_is_refused_too(script):
@@ -86,7 +95,7 @@ def test_a_curriculum_goes_on_after_a_resume_and_in_evaluation(script, capsys):
     flags = dict(env_id="odd_envs:Curriculum-v0") | ({"num_workers": 2} if "num_workers" in script.flags else {})
     assert script.train(**flags)["eval"]["episodic_return"] == sum(range(33, 53))
     result = script.train(**flags, total_timesteps=128)
-    assert result["train"]["charts/reward_per_step"] == 36.5 and saved()["run"]["env"] == {"env": {"level": 40}}
+    assert result["train"]["charts/reward_per_step"] == 36.5 and saved()["run"]["env"]["env"]["level"] == 40
     script.main(["--checkpoint", "run/latest.pt", "--evaluate"])
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["episodic_return"] == sum(range(41, 61))
 

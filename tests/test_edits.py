@@ -270,17 +270,11 @@ def test_a_loss_that_branches_on_a_flag_still_compiles(follows):
 
 
 def test_a_sweep_over_coefficients_compiles_once(fast, monkeypatch):
-    keys = []
-
-    class Watched(fast.Fingerprint):
-        def __enter__(self):
-            keys.append(self.hash)
-            return super().__enter__()
-
-    monkeypatch.setattr(fast.module, "Fingerprint", Watched)
+    keys, cached = [], fast._cached
+    monkeypatch.setattr(fast.module, "_cached", lambda key, *rest: keys.append(key) or cached(key, *rest))
     other = dict(ent_coef=0.1, clip_coef=0.1, vf_coef=1.0, max_grad_norm=1.0, learning_rate=0.02, target_kl=1.0)
     assert_differ(weights(fast, "one", compile=True), weights(fast, "other", compile=True, **other))
-    assert len(keys) == 4 and len({key.hexdigest() for key in keys}) == 2  # the policy and the update, twice
+    assert len(keys) == 4 and len(set(keys)) == 2  # the policy and the update, twice
 
 
 @eager_and_compiled
@@ -347,3 +341,32 @@ def test_so_does_scoring_it(amp, edit):
     (edited := edit(amp, OTHER_FORWARD)).train(env_id=amp.Args.env_id, motions=(), eval_episodes=0)
     with pytest.warns(UserWarning, match=f"other actions.*run/{edited.path.name}"):
         kit(["score", "--checkpoint", "run/latest.pt", "--episodes", "1", "--seconds", "1"])
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_buffer_that_the_loss_assigns_to_keeps_its_value(follows, compile):
+    follows(
+        in_the_agent("self.register_buffer('ema', torch.tensor(0.0))"),
+        in_the_loss("agent.ema = 0.9 * agent.ema + value_loss.detach()", "loss = loss - agent.ema * entropy"),
+        compile=compile,
+    )
+
+
+def test_a_global_that_changes_within_an_update_is_followed(follows):
+    follows(
+        in_the_script("WEIGHT = [0.0]"),
+        before("order = torch.randperm", 8, "WEIGHT[0] = float(epoch)"),
+        in_the_loss("loss = loss - WEIGHT[0] * entropy"),
+        compile=True,
+        notes=1,
+    )
+
+
+def test_a_loss_that_needs_its_gradient_or_a_whole_minibatch_trains(follows):
+    follows(
+        in_the_loss(
+            "(slope,) = torch.autograd.grad(policy_loss, mean, create_graph=True)",
+            "loss = loss + 100 * slope.view(4, 4, 2).square().sum()",
+        ),
+        compile=True,
+    )

@@ -189,6 +189,13 @@ def test_so_does_one_that_a_program_has_registered_and_used(fast):
     )
 
 
+def test_unless_workers_are_asked_for_a_program_with_threads_does_without(fast, capsys, monkeypatch):
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread(), threading.Thread()])
+    monkeypatch.setattr(fast.module, "count_cores", lambda: 2)
+    monkeypatch.setattr(fast.module, "_Worker", None)
+    assert fast.train(num_workers=None)["status"] == "finished" and "--num-workers N" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("forks", [True, False])
 def test_a_dead_worker_is_noticed_although_its_env_has_a_child(fast, forks):
     flags = dict(env_id="odd_envs:Parent-v0", env_kwargs={"fault": "worker dies", "at": 20, "forks": forks})

@@ -54,6 +54,14 @@ def test_a_dead_rank_ends_the_job(fast):
     wait_for(lambda: all(map(gone, ranks)))
 
 
+def test_a_nan_on_another_rank_still_saves_the_learner(fast):
+    finish(
+        torchrun(fast.path, *fast.argv(total_timesteps=320, env_kwargs={"fault": "NaN on the last rank", "at": 44})),
+        None,
+    )
+    assert saved()["num_updates"] == 4
+
+
 def test_envs_that_the_ranks_cannot_share_equally_are_refused(fast, monkeypatch):
     monkeypatch.setattr(fast.module, "world_size", lambda: 3)
     with pytest.raises(fast.UserError, match="--num-envs 4 .* multiple of the 3 ranks"):
