@@ -1,7 +1,7 @@
 """A wrapper of one's own: Pendulum without its angular velocity, which a stack of frames then makes up for.
 
-python ppo_fast.py --env-id Pendulum-v1 --total-timesteps 200000 \\
-    --env-wrappers '{"examples.hide_velocity:HideVelocity": {}, "FrameStackObservation": {"stack_size": 2}}'
+python ppo_fast.py --env-id Pendulum-v1 --total-timesteps 250000 \\
+    --env-wrappers '{"examples.hide_velocity:HideVelocity": {}, "FrameStackObservation": {"stack_size": 4}}'
 """
 
 import gymnasium as gym
