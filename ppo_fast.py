@@ -1816,6 +1816,8 @@ class _Worker(contextlib.AbstractContextManager):
         self.pipe, theirs = context.Pipe()
         self.process, self.busy = context.Process(target=_serve, args=(theirs, os.getpid())), False
         self.spawned, self.deadline = method == "spawn", 0.0
+        if self.spawned and (folder := str(Path(__file__).parent)) not in sys.path:
+            sys.path.append(folder)  # it imports this script by name, also one that was loaded by its path
         self.process.start()
         theirs.close()
 
