@@ -10,11 +10,12 @@
     python ppo_amp.py
     python ppo_amp.py --env-id amp_kit:Humanoid3D-v0 --motions walk.npz --total-timesteps 2000000
 
-A discriminator learns to tell pairs of successive states in the clips from the policy's, and fooling it is rewarded.
+A discriminator learns to tell a few successive states of the clips from the policy's, and fooling it is rewarded.
 Read `train`, then on down: all of PPO, from the envs to the metrics, and then `MotionPrior`. Below the banner
 "THE FOLD" are the clips' loading, the motion features and the plumbing.
 
-Shapes: T steps, N envs, B = T * N samples, M samples in a minibatch, A actions, D observed numbers, F motion features.
+Shapes: T steps, N envs, B = T * N samples, M samples in a minibatch, A actions, D observed numbers, F motion features,
+K frames in a "pair", which is what the discriminator sees: two, or --disc-frames.
 """
 
 import ast
@@ -130,6 +131,10 @@ class Args:
     watch: bool = False  # with --evaluate: show one env in a window, at real speed
     check: bool = False  # only check the flags and the env, and write nothing
 
+    disc_frames: int = 2  # successive frames that the discriminator sees (K)
+    mirror: bool = False  # also learn from the mirror images of rollouts and clips, as the env's `mirror` gives them
+    best_by_style: bool = True  # choose best.pt by its likeness to the clips too, and not by the task's return alone
+
     @property
     def batch_size(self) -> int:
         return self.num_envs * self.num_steps
@@ -143,13 +148,15 @@ def train(args: Args) -> dict[str, Any]:
     with contextlib.closing(make_envs(args, args.num_envs)) as envs:
         _check_env(envs, args)
         add_amp_group(envs, args)
-        prior = MotionPrior(Motions(envs, args), args, device)
+        mirror = Mirror(envs, args) if args.mirror else None
+        prior = MotionPrior(Motions(envs, args), args, device, mirror)
         agent = Agent(envs.layout, envs.action_space, args).to(device)
         optimizer = torch.optim.Adam(parameter_groups(agent), args.learning_rate, eps=1e-5, fused=True)
         scale_rewards = RewardScaler(args.gamma, args.norm_reward).to(device)
         parts = {"agent": agent, "optimizer": optimizer, "reward_scaler": scale_rewards, "motion_prior": prior}
 
         with _open_run(args, parts, envs) as run:
+            run.judge = functools.partial(_judge, agent, prior, args) if args.best_by_style else None
             envs.reset(derive_seed(args.seed, 0, run.num_updates))
             episodes, primed = Episodes(), run.num_updates > 0
             while run.has_budget:
@@ -165,6 +172,8 @@ def train(args: Args) -> dict[str, Any]:
                     continue
 
                 batch = make_batch(agent, rollout, rewards, args)
+                if mirror:
+                    batch = with_mirror_images(agent, batch, mirror)
                 set_learning_rates(optimizer, run.last_update, run.global_step, args)
                 metrics |= update(agent, optimizer, batch, args, run.last_update)
                 agent.update_normalizers(rollout.obs)  # only now, so that the update's first ratio was 1
@@ -557,22 +566,37 @@ def rollout_metrics(rollout: Rollout, episodes: "Episodes", envs: "Envs") -> dic
 class MotionPrior:
     """The discriminator with its normalizer, optimizer, replay buffer and random stream. It leaves PPO's alone."""
 
-    def __init__(self, motions: "Motions", args: Args, device: torch.device) -> None:
-        self.motions, self.args, self.device, size = motions, args, device, motions.pairs.shape[-1]
+    def __init__(self, motions: "Motions", args: Args, device: torch.device, mirror: "Mirror | None" = None) -> None:
+        self.motions, self.args, self.device, self.mirror, size = motions, args, device, mirror, motions.pairs.shape[-1]
         with torch.random.fork_rng(devices=[]):
-            self.net = mlp([2 * size, *args.disc_hidden_sizes, 1], "relu", last_gain=1.0).to(device)
+            self.net = mlp([args.disc_frames * size, *args.disc_hidden_sizes, 1], "relu", last_gain=1.0).to(device)
         self.norm = RunningNorm(size).to(device)  # one for both sides: two would hide a difference in the means
         self.optimizer = torch.optim.Adam(self.net.parameters(), args.disc_learning_rate, fused=True)
         self.generator = torch.Generator().manual_seed(derive_seed(args.seed, 4))
-        self.replay = torch.empty(0, 2, size, device=device)
+        self.replay = torch.empty(0, args.disc_frames, size, device=device)
+        self.last_pair, self.ended = torch.zeros(1, args.disc_frames, size, device=device), torch.tensor([True])
         self.diagnose = _Diagnosis(motions, args)
 
     def rewards(self, rollout: Rollout, layout: "Layout") -> tuple[Tensor, dict[str, float]]:
-        """The mix of task and style. A pair ends in the observation from before any reset, so none spans one."""
-        pairs = torch.stack([layout.select(obs, "amp").flatten(0, 1) for obs in (rollout.obs, rollout.final_obs)], 1)
+        """The mix of task and style."""
+        pairs = self.pairs_of(rollout, layout)
         style, metrics = self.learn(pairs)
         rewards = torch.lerp(rollout.rewards, style.view_as(rollout.rewards), self.args.style_weight)
         return rewards, self.diagnose(pairs, style, rollout.rewards, metrics)
+
+    def pairs_of(self, rollout: Rollout, layout: "Layout") -> Tensor:
+        """(B, K, F). A pair ends in the observation from before any reset, and an episode's first frame stands in for
+        those before it, so none spans a reset."""
+        pairs, frames = [], (layout.select(obs, "amp")[:, :, None] for obs in (rollout.obs, rollout.final_obs))
+        for before, after, done in zip(*frames, rollout.done, strict=True):
+            past = torch.where(self.ended.to(self.device)[:, None, None], before, self.last_pair[:, 1:-1])
+            self.last_pair, self.ended = torch.cat([past, before, after], 1), done
+            pairs.append(self.last_pair)
+        return torch.cat(pairs)
+
+    def either_way(self, pairs: Tensor) -> Tensor:
+        """With --mirror, every second pair becomes its image."""
+        return torch.cat([pairs[::2], self.mirror("amp", pairs[1::2])]) if self.mirror else pairs
 
     def inputs(self, pairs: Tensor) -> Tensor:
         return self.norm(pairs.to(self.device)).flatten(-2)
@@ -581,9 +605,10 @@ class MotionPrior:
         return pairs[torch.randint(len(pairs), (count,), generator=self.generator)]
 
     def learn(self, pairs: Tensor) -> tuple[Tensor, dict[str, float]]:
-        """Train on the policy's (B, 2, F) pairs, and give the style reward of each."""
+        """Train on the policy's (B, K, F) pairs, and give the style reward of each."""
         args, measured = self.args, []
-        self.norm.update(torch.cat([pairs, self.motions.sample(len(pairs), self.generator).to(self.device)])[:, 1])
+        both = torch.cat([pairs, self.motions.sample(len(pairs), self.generator).to(self.device)])
+        self.norm.update(self.either_way(both[:, -1]))
         room = args.disc_replay_size - len(self.replay)
         if room > 0:
             self.replay = torch.cat([self.replay, pairs[:room]])
@@ -594,7 +619,8 @@ class MotionPrior:
             old = args.disc_batch_size // 2
             policy = torch.cat([self.draw(pairs, args.disc_batch_size - old), self.draw(self.replay, old)])
             expert = self.motions.sample(args.disc_batch_size, self.generator)
-            loss, metrics = discriminator_loss(self.net, self.inputs(policy), self.inputs(expert), args)
+            policy, expert = self.inputs(self.either_way(policy)), self.inputs(self.either_way(expert))
+            loss, metrics = discriminator_loss(self.net, policy, expert, args)
             measured.append(torch.stack(list(metrics.values())).detach())
             self.optimizer.zero_grad()
             loss.backward()
@@ -623,7 +649,7 @@ def style_reward(scores: Tensor, disc_loss: str) -> Tensor:
 
 
 def discriminator_loss(net: nn.Module, policy: Tensor, expert: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss on (M, 2F) normalized pairs from each side, and scalars to log under amp/."""
+    """The loss on (M, KF) normalized pairs from each side, and scalars to log under amp/."""
     expert = expert.detach().requires_grad_()
     policy_scores, expert_scores = net(policy), net(expert)
     if args.disc_loss == "bce":
@@ -641,6 +667,27 @@ def discriminator_loss(net: nn.Module, policy: Tensor, expert: Tensor, args: Arg
         "accuracy_policy": (policy_scores < 0).float().mean(),
         "accuracy_expert": (expert_scores > 0).float().mean(),
     }
+
+
+@torch.no_grad()
+def with_mirror_images(agent: Agent, batch: Batch, mirror: "Mirror") -> Batch:
+    """Each sample, and its image with left and right exchanged, which has the same return."""
+    actor_obs = mirror.normalized("actor", batch.actor_obs, agent.actor_norm)
+    actions, (means, log_stds) = mirror("action", batch.actions), agent.policy(actor_obs)
+    log_probs = gaussian_log_prob(actions, means, log_stds)
+    # A good action's image is always worth learning, which draws the two sides together. A bad one's counts only as
+    # far as the policy would take it.
+    weights = torch.where(batch.advantages > 0, 1, (log_probs - batch.log_probs).exp().clamp(max=1))
+    images = batch._replace(
+        actor_obs=actor_obs,
+        critic_obs=mirror.normalized("critic", batch.critic_obs, agent.critic_norm),
+        actions=actions,
+        means=means,
+        log_stds=log_stds.expand_as(means),
+        log_probs=log_probs,
+        advantages=weights * batch.advantages,
+    )
+    return Batch(*map(torch.cat, zip(batch, images, strict=True)))
 
 
 # ====================================================== THE FOLD ======================================================
@@ -661,6 +708,7 @@ def check_amp_args(args: Args) -> None:
     require(args, "disc_learning_rate disc_grad_penalty", lambda x: 0 <= x < math.inf, "a number, 0 or more")
     require(args, "disc_steps disc_replay_size motion_fps", lambda x: 1 <= x < math.inf, "1 or more")
     require(args, "disc_batch_size", lambda x: x >= 2, "2 or more")
+    require(args, "disc_frames", lambda x: 2 <= x <= 100, "from 2 to 100")
     require(args, "motion_weights", lambda x: len(x) in (0, len(args.motions)), "one number for each of --motions")
     require(args, "motion_weights", lambda x: all(0 < weight < math.inf for weight in x), "numbers above 0")
     if not args.motions and args.env_id == Args.env_id and not importlib.util.find_spec("amp_kit"):
@@ -691,7 +739,7 @@ def read_motion(path: str) -> dict[str, np.ndarray]:
             if sum(member.file_size for member in archive.infolist()) > MAX_MOTION_BYTES:
                 raise UserError(f"--motions {path} holds more than {MAX_MOTION_BYTES >> 30} GB. Cut it into clips.")
         with np.load(path, allow_pickle=False) as file:
-            return {key: file[key] for key in ("fps", "qpos", "joint_names", "features") if key in file}
+            return {key: file[key] for key in "fps qpos joint_names features feature_names".split() if key in file}
     except UserError:
         raise
     except Exception as error:
@@ -915,22 +963,51 @@ def add_amp_group(envs: "Envs", args: Args) -> None:
     )
 
 
-def pose_clip(env: MotionEnv, layout: "Layout", qpos: np.ndarray) -> tuple[Tensor, list[tuple[np.ndarray, np.ndarray]]]:
-    """Put each frame into the simulator and read it as the policy's states are read. Also returns the states that
-    an episode can start from: those that do not end it on the first step."""
-    rows, starts = np.empty((len(qpos) - 1, len(layout.keys)), np.float32), []
-    space: Any = env.action_space
-    idle = np.where(
-        np.isfinite(space.high - space.low), np.nan_to_num(space.high) / 2 + np.nan_to_num(space.low) / 2, 0
+def _start_with(envs: "Envs", draw_start: Callable[[np.random.Generator], Any]) -> None:
+    for layer in _layers(envs):
+        if "draw_start" in dir(layer):
+            layer.draw_start = draw_start
+
+
+def _takes_qpos(env: Any) -> bool:
+    if isinstance(env, MotionEnv):
+        return hasattr(env.unwrapped, "_get_obs")
+    return hasattr(env.unwrapped, "draw_start") and hasattr(env.unwrapped, "model")
+
+
+def pose_clip(env: Any, layout: "Layout", qpos: np.ndarray) -> tuple[Tensor, list[tuple[np.ndarray, np.ndarray]]]:
+    """Put each frame into the simulator, an env or VectorEnvs, and read it as the policy's states are read. Also
+    returns the states that an episode can start from: those that do not end it on the first step."""
+    envs = env if isinstance(env, VectorEnvs) else SingleEnvs([env], layout)
+    sim, space, rows, ended = envs.env.unwrapped, envs.action_space, [], []
+    states = [(after, velocity_between(sim.model, before, after, sim.dt)) for before, after in itertools.pairwise(qpos)]
+    low, high = np.nan_to_num([space.low, space.high]) / 2
+    idle = torch.tensor(np.where(np.isfinite(space.high - space.low), high + low, 0)).expand(
+        envs.num_envs, *space.shape
     )
-    for row, (before, after) in zip(rows, itertools.pairwise(qpos), strict=True):
-        state = after, velocity_between(env.sim.model, before, after, env.sim.dt)
-        env.draw_start = lambda _, state=state: state  # type: ignore[misc]
-        layout.write(row, env.reset(seed=0)[0])
-        if not env.step(idle.astype(space.dtype))[2]:
-            starts.append(state)
-    env.draw_start = lambda _: None
-    return layout.select(torch.from_numpy(rows), "amp"), starts
+    for first in range(0, len(states), envs.num_envs):
+        waiting = [states[i % len(states)] for i in range(first, first + envs.num_envs)]
+        _start_with(envs, lambda _, waiting=waiting: waiting.pop(0) if waiting else None)  # type: ignore[misc]
+        envs.reset(seed=0)
+        if waiting:
+            raise UserError("The env's reset must call `draw_start` once for each env, in their order.")
+        rows.append(layout.select(envs.obs, "amp").cpu())
+        ended += envs.step(idle.float()).terminated.tolist()
+    envs.log.clear()
+    return torch.cat(rows)[: len(states)], [state for state, over in zip(states, ended, strict=False) if not over]
+
+
+def _fit_features(name: str, clip: dict[str, Any], names: Sequence[str] | None, size: int, dt: float) -> Tensor:
+    """A clip's features in the env's order, one row for each of its steps."""
+    frames, times, steps = check_frames(name, clip, "features", dt)
+    if frames.shape[1] != size:
+        raise UserError(f"--motions {name} has {frames.shape[1]} features, but the env's 'amp' has {size}.")
+    if names and (theirs := np.ravel(clip.get("feature_names", names)).astype(str).tolist()) != list(names):
+        if sorted(theirs) != sorted(set(names)):
+            lacks = sorted({*names} - {*theirs})[:5]
+            raise UserError(f"--motions {name} must name each of the env's amp_names once. It lacks {lacks}.")
+        frames = frames[:, [theirs.index(each) for each in names]]
+    return torch.tensor(make_interp_spline(times, frames, k=1)(steps)).float()
 
 
 class Motions:
@@ -946,33 +1023,32 @@ class Motions:
         weights = np.array(args.motion_weights or [1.0] * len(clips))
         pairs, self.starts = [], []
         for name, clip in clips:
-            if "qpos" in clip and isinstance(env, MotionEnv) and hasattr(sim, "_get_obs"):
-                features, starts = pose_clip(env, envs.layout, fit_qpos(name, clip, sim.model, dt))
+            if "qpos" in clip and _takes_qpos(env):
+                posed = envs if isinstance(envs, VectorEnvs) else env
+                features, starts = pose_clip(posed, envs.layout, fit_qpos(name, clip, sim.model, dt))
                 if args.motion_reset_prob and len(starts) < len(features):
                     bad = f"{len(features) - len(starts)} of {len(features)} frames"
                     warnings.warn(
                         f"--motions {name}: {bad} end an episode at once, so none starts there.", stacklevel=1
                     )
             elif "qpos" in clip and "features" not in clip:
-                raise UserError(f"--motions {name}: qpos needs a MujocoEnv with _get_obs(). Give a 'features' clip.")
+                needs = "a MujocoEnv with _get_obs(), or an env with `model` and `draw_start`"
+                raise UserError(f"--motions {name}: qpos needs {needs}. Give a 'features' clip (convert --features).")
             else:
-                frames, times, steps = check_frames(name, clip, "features", dt)
-                if frames.shape[1] != size:
-                    raise UserError(f"--motions {name} has {frames.shape[1]} features, but the env's 'amp' has {size}.")
-                features, starts = torch.tensor(make_interp_spline(times, frames, k=1)(steps)).float(), []
-            pairs.append(torch.stack([features[:-1], features[1:]], dim=1))  # clip by clip, so no pair spans two
+                features, starts = _fit_features(name, clip, getattr(sim, "amp_names", None), size, dt), []
+            require(args, "disc_frames", len(features).__ge__, f"at most the {len(features)} frames of {name}")
+            pairs.append(features.unfold(0, args.disc_frames, 1).mT)  # clip by clip, so no pair spans two
             self.starts.append(starts)
-        self.pairs = torch.cat(pairs)  # (all pairs, 2, F)
+        self.pairs = torch.cat(pairs)  # (all pairs, K, F)
         shares = weights / weights.sum()
         self.chances = torch.cat([torch.full((len(p),), s / len(p)) for p, s in zip(pairs, shares, strict=True)])
         default = env.features if isinstance(env, MotionEnv) else None
         self.names = default.names if default else getattr(sim, "amp_names", [f"amp[{i}]" for i in range(size)])
 
         usable = weights * [bool(starts) for starts in self.starts]
-        if args.motion_reset_prob and usable.any() and isinstance(envs, SingleEnvs):
+        if args.motion_reset_prob and usable.any():
             self.reset_prob, self.start_chances = args.motion_reset_prob, usable / usable.sum()
-            for each in envs.envs:
-                each.set_wrapper_attr("draw_start", self.draw_start)
+            _start_with(envs, self.draw_start)
 
     def draw_start(self, rng: np.random.Generator) -> Any:
         if rng.random() >= self.reset_prob:
@@ -985,8 +1061,8 @@ class Motions:
 
     def fits(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Gaussians fitted to each feature, the policy's and the clips', as (2, F, 1): mean and log-deviation."""
-        clip_mean = self.chances @ self.pairs[:, 1]
-        clip_var = self.chances @ (self.pairs[:, 1] - clip_mean).square()
+        clip_mean = self.chances @ self.pairs[:, -1]
+        clip_var = self.chances @ (self.pairs[:, -1] - clip_mean).square()
 
         def fit(mean: Tensor, var: Tensor) -> Tensor:  # the floor keeps the KL finite where a joint is held still
             return torch.stack([mean, (var + 1e-4).log() / 2])[..., None]
@@ -1003,6 +1079,62 @@ class Motions:
         return "; ".join(f"{self.names[i]} ({spread(policy, i)} against {spread(clips, i)})" for i in worst)
 
 
+class Mirror:
+    """Exchanges left and right. The env's `mirror` has, for each observation key and for "action", an order and signs:
+    the image of x is signs * x[order]."""
+
+    def __init__(self, envs: "Envs", args: Args) -> None:
+        require(
+            args, "env_wrappers", lambda x: not json.loads(x), "given without --mirror, as wrappers change the keys"
+        )
+        try:
+            given = getattr(envs.env.unwrapped, "mirror", {})
+        except gym.error.Error as error:
+            raise UserError(f"--mirror: {error}") from None
+        bounds, self.maps = _box_bounds(envs.action_space, args), {}
+        for group, sizes in (envs.layout.groups | {"action": {"action": len(bounds["low"])}}).items():
+            orders, signs = [], []
+            for key, size in sizes.items():
+                order, sign = map(torch.as_tensor, given.get(key, ([], [])))
+                whole = sorted(order.tolist()) == list(range(size)) and sign.shape == (size,)
+                if not (whole and order[order].tolist() == list(range(size)) and (sign * sign[order] == 1).all()):
+                    wanted = f"an order and signs for the {size} numbers of '{key}', which undo themselves"
+                    raise UserError(f"--mirror: the env's `mirror` needs {wanted}.")
+                orders.append(order + sum(map(len, orders)))
+                signs.append(sign)
+            self.maps[group] = torch.cat(orders), torch.cat(signs).float()
+        center, scale = bounds["center"], bounds["scale"]
+        if not (self("action", center).allclose(center) and self("action", scale).abs().allclose(scale)):
+            raise UserError("--mirror: the bounds of the actions differ between left and right.")
+
+    def __call__(self, group: str, x: Tensor) -> Tensor:
+        order, signs = self.maps[group]
+        return x[..., order] * signs.to(x.device)
+
+    def normalized(self, group: str, x: Tensor, norm: RunningNorm) -> Tensor:
+        """For an x that has been through `norm`, whose statistics need not be symmetric."""
+        return norm(self(group, x / norm.scale() + norm.mean if norm.enabled else x))
+
+
+def _judge(agent: Agent, prior: MotionPrior, args: Args, result: dict, env_state: dict) -> dict[str, float]:
+    """An evaluation's return with style mixed in. The discriminator keeps changing, so its reward cannot compare two
+    policies. Here a frame's style is 1 / (1 + its mean squared distance to the clips' nearest), in their deviations."""
+    frames, playing = [], torch.tensor(True)
+    with own_envs(args, min(args.eval_episodes, args.num_envs)) as envs:
+        add_amp_group(envs, args)
+        _set_env_state(envs, env_state)
+        for step in itertools.islice(_play(agent, envs, args, seed=0), time_limit(envs)):
+            frames.append(envs.layout.select(step.final_obs, "amp")[playing.expand(envs.num_envs)])
+            if not (playing := playing & ~(step.terminated | step.truncated)).any():
+                break
+    clips = prior.either_way(prior.motions.sample(4096, torch.Generator().manual_seed(0))[:, -1])
+    scale = (clips.std(0) + 0.1) * clips.shape[1] ** 0.5  # the 0.1 is for what a clip holds still
+    gaps = torch.cat([torch.cdist(x / scale, clips / scale).amin(1) for x in torch.cat(frames).split(1024)])
+    likeness = (1 / (1 + gaps.square())).mean().item()
+    task, style = result.get("episodic_return", -math.inf), likeness * result["episodic_length"]
+    return {"likeness": likeness, "score": (1 - args.style_weight) * task + args.style_weight * style}
+
+
 class _Diagnosis:
     """The tags under amp/, and a warning when the discriminator has won."""
 
@@ -1011,7 +1143,7 @@ class _Diagnosis:
         self.recent_kls: list[float] = []
 
     def __call__(self, pairs: Tensor, style: Tensor, task: Tensor, metrics: dict[str, float]) -> dict[str, float]:
-        policy, clips = self.motions.fits(pairs[:, 1].cpu())
+        policy, clips = self.motions.fits(pairs[:, -1].cpu())
         kl = gaussian_kl(*policy, *clips)
         gaps = kl.minimum(gaussian_kl(*clips, *policy))  # the lesser of the two ways forgives mere jitter
         metrics["style_reward"], metrics["task_reward"] = style.mean().item(), task.mean().item()
@@ -1033,10 +1165,13 @@ class _Diagnosis:
 
 # -------------------------------------------------- Plumbing: flags ---------------------------------------------------
 
-NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs", "disc_loss", "disc_hidden_sizes")  # the weights need these
+# The weights need the first flags to stay as they are, and a run needs the second too.
+NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs", "disc_loss", "disc_hidden_sizes", "disc_frames")
 RUN_FLAGS = ("env_id", "env_backend", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward", "motions")
-# What a flag is worth to a run, or a script, that lacks it.
-_ABSENT = {"scale_lr": False, "env_wrappers": "{}", "env_backend": "gymnasium", "style_weight": 0}
+# What a flag is worth to a run that was saved without it, and the last two to a script that lacks them.
+_FORMER: dict[str, Any] = {"scale_lr": False, "env_wrappers": "{}"}
+_FORMER_AMP = {"disc_frames": 2, "mirror": False, "best_by_style": False}
+_ABSENT = _FORMER | {"env_backend": "gymnasium", "style_weight": 0}
 
 
 class UserError(Exception):
@@ -1116,6 +1251,11 @@ def starting_point(args: Args) -> Path:
     return latest if args.run_dir and latest.exists() and not args.evaluate else Path(str(args.checkpoint))
 
 
+def _completed(saved: dict[str, Any]) -> dict[str, Any]:
+    """A run's flags, and for each that is newer than the run, the value under which it goes on as it was."""
+    return _FORMER | (_FORMER_AMP if "motions" in saved else {}) | saved
+
+
 def _read_summary(folder: str | Path) -> dict[str, Any]:
     """A run's summary.json, if it has one, with its flags as they were before JSON dropped tuples and infinity."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
@@ -1123,7 +1263,7 @@ def _read_summary(folder: str | Path) -> dict[str, Any]:
         for name, x in summary["args"].items():
             infinite = x is None and Args.__annotations__.get(name) is float
             summary["args"][name] = tuple(x) if isinstance(x, list) else math.inf if infinite else x
-        return summary | {"args": {"scale_lr": False} | summary["args"]}
+        return summary | {"args": _completed(summary["args"])}
     return {}
 
 
@@ -1755,14 +1895,26 @@ def film(agent: Agent, args: Args, seconds: float = VIDEO_SECONDS, env_state: di
     return imwrite("<bytes>", frames, extension=".mp4", plugin="FFMPEG", fps=fps / stride, macro_block_size=2)
 
 
-def export_onnx(agent: Agent, path: str | Path) -> None:
-    """One file from raw actor observations to the env's actions, with the observation's layout in its metadata."""
+def _deployment(envs: Envs, args: Args) -> dict[str, Any]:
+    """What the env has for a robot's controller, such as its gains. Under wrappers that may no longer hold."""
+    given = {} if json.loads(args.env_wrappers) else getattr(_layers(envs)[-1], "deployment", {})
+    return json.loads(strict_json(given))
+
+
+def _compare_deployment(checkpoint: dict[str, Any], now: dict[str, Any], source: Any) -> None:
+    if changed := [key for key, x in checkpoint["run"].get("deployment", {}).items() if now.get(key, x) != x]:
+        warnings.warn(f"{source} was trained with another {', '.join(changed)} than the env has now.", stacklevel=1)
+
+
+def export_onnx(agent: Agent, path: str | Path, deployment: dict[str, Any] | None = None) -> None:
+    """One file from raw actor observations to the env's actions. Its metadata has their layout, and `deployment`."""
     policy, sizes = copy.deepcopy(agent).cpu().eval(), agent.layout.groups["actor"]
     options: Any = dict(input_names=["obs"], output_names=["actions"], dynamic_shapes=[{0: "batch"}], verbose=False)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program: Any = torch.onnx.export(policy, (torch.zeros(2, sum(sizes.values())),), dynamo=True, **options)
-    program.model.metadata_props["obs_layout"] = json.dumps([{"key": key, "size": n} for key, n in sizes.items()])
+    metadata = (deployment or {}) | {"obs_layout": [{"key": key, "size": n} for key, n in sizes.items()]}
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     write_file(Path(path), program.model_proto.SerializeToString())
 
 
@@ -1838,7 +1990,7 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
                 if (version := checkpoint["format_version"]) > FORMAT_VERSION:
                     problem = f"has the newer format {version}. This script reads up to {FORMAT_VERSION}: upgrade it."
                 elif {"spaces", "agent"} <= checkpoint.keys():
-                    return checkpoint | {"args": {"scale_lr": False, "env_wrappers": "{}"} | checkpoint["args"]}
+                    return checkpoint | {"args": _completed(checkpoint["args"])}
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}. Name a run's .pt file.") from None
     except Exception:
@@ -2077,6 +2229,8 @@ class Run:
         self.eval: dict[str, float] | None = None
         self.summary: dict[str, Any] = {}
         self.env_state: dict[str, Any] = {}
+        self.judge: Callable[[dict, dict], dict[str, float]] | None = None  # gives a "score" to choose best.pt by
+        self._deployment = _deployment(envs, args) if envs else {}
         self._example, self._warned = torch.zeros(1, len(self.agent.layout.keys)), False
 
     def __enter__(self) -> "Run":
@@ -2113,6 +2267,7 @@ class Run:
         args, optimizer, saved = self.args, self.parts["optimizer"], checkpoint["args"]
         options = [group.copy() for group in optimizer.param_groups]
         restore(self.parts, checkpoint, args, source)
+        _compare_deployment(checkpoint, self._deployment, source)
         for group, ours in zip(optimizer.param_groups, options, strict=True):
             group.update(ours, lr=group["lr"])  # torch has put the saved options over this script's
         set_rng_states(checkpoint["rng"])
@@ -2146,7 +2301,7 @@ class Run:
             self.started -= run["elapsed_s"]
             self.already_finished = finished and not self.has_budget
             if self.already_finished and args.export:
-                export_onnx(self.agent, args.export)
+                export_onnx(self.agent, args.export, run.get("deployment"))
             done = f"The run in {self.folder} is finished. Raise --total-timesteps to go on."
             _say(done if self.already_finished else f"Resuming at step {self.global_step}, update {self.num_updates}")
         elif finished or (self.folder / "best.pt").exists():
@@ -2159,7 +2314,8 @@ class Run:
 
     def compare_flags(self, saved: dict[str, Any]) -> None:
         """Refuse the changes that would make this another run, and print the others."""
-        fixed = (*RUN_FLAGS, *NETWORK_FLAGS, "env_wrappers", *["checkpoint"] * bool(self.args.checkpoint))
+        fixed = [*RUN_FLAGS, *NETWORK_FLAGS, "env_wrappers", "best_by_style"]
+        fixed += ["checkpoint"] * bool(self.args.checkpoint)
         refuse_changes(self.args, _ABSENT | saved, fixed, f"The run in {self.folder}", "Use a new --run-dir.")
         for name, before in saved.items():
             if name != "run_dir" and (value := getattr(self.args, name, before)) != before:
@@ -2235,6 +2391,7 @@ class Run:
     def evaluate(self) -> None:
         with self.interrupts.allowed():
             result = evaluate(self.agent, self.args, self.env_state) if self.args.eval_episodes else None
+            judged = self.judge(result, self.env_state) if result and self.judge else {}
             began = time.perf_counter()  # until the closing one, videos get a twentieth of the time
             if self.args.capture_video and (not self.has_budget or self.filming < (began - self.started) / 20):
                 path = self.folder / "videos" / f"step_{self.global_step}.mp4"
@@ -2243,10 +2400,10 @@ class Run:
                 self.filming += time.perf_counter() - began
         if result:
             self.eval = result
-            self.log({f"eval/{name}": value for name, value in result.items() if name != "episodes"})
-            if result.get("episodic_return", -math.inf) > self.best_return:
+            self.log({f"eval/{name}": value for name, value in (result | judged).items() if name != "episodes"})
+            if (score := judged.get("score", result.get("episodic_return", -math.inf))) > self.best_return:
                 self.save()  # so that no kill leaves best.pt alone, or latest.pt with a best that is not on disk
-                self.best_return = result["episodic_return"]
+                self.best_return = score
                 self.save("best.pt")
 
     def progress(self) -> dict[str, Any]:
@@ -2258,6 +2415,7 @@ class Run:
         if self.args.save_model:
             run = self.progress() | {"first_step": self.first_step, "best_return": self.best_return}
             run |= {"last": dataclasses.astuple(self.last_update), "script": self._script.name}
+            run |= {"deployment": self._deployment}
             checkpoint = {name: part.state_dict() for name, part in self.parts.items()} | {
                 "format_version": FORMAT_VERSION,
                 "args": self.flags,
@@ -2290,7 +2448,7 @@ class Run:
                 self.evaluate()
                 self.save()
                 if self.args.export:
-                    export_onnx(self.agent, self.args.export)
+                    export_onnx(self.agent, self.args.export, self._deployment)
                 return "finished"
         return "interrupted" if stopped or error is None else "failed"
 
@@ -2313,6 +2471,7 @@ def evaluate_checkpoint(args: Args, device: torch.device) -> dict[str, Any]:
     env_state = checkpoint["run"].get("env") if args.env_id == checkpoint["args"]["env_id"] else None
     with own_envs(args, 1) as envs:
         agent = Agent(envs.layout, envs.action_space, args).to(device)
+        _compare_deployment(checkpoint, _deployment(envs, args), args.checkpoint)
         can_show = "human" in getattr(envs.env, "metadata", {}).get("render_modes", ())
         require(args, "watch", lambda x: not x or can_show, "for an env that has render_mode='human'")
         blind = sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"} & os.environ.keys()
@@ -2329,7 +2488,7 @@ def evaluate_checkpoint(args: Args, device: torch.device) -> dict[str, Any]:
         write_file(path, film(agent, args, env_state=env_state))
         print(f"Video: {path}")
     if args.export:
-        export_onnx(agent, args.export)
+        export_onnx(agent, args.export, checkpoint["run"].get("deployment"))
     return {"eval": evaluate(agent, args, env_state) if args.eval_episodes else {"episodes": 0}}
 
 

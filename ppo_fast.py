@@ -1982,10 +1982,13 @@ def _start_workers(run: Any, machine: Args, spare: list[_Worker]) -> Workers:
 
 # -------------------------------------------------- Plumbing: flags ---------------------------------------------------
 
-NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs", "disc_loss", "disc_hidden_sizes")  # the weights need these
+# The weights need the first flags to stay as they are, and a run needs the second too.
+NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs", "disc_loss", "disc_hidden_sizes", "disc_frames")
 RUN_FLAGS = ("env_id", "env_backend", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward", "motions")
-# What a flag is worth to a run, or a script, that lacks it.
-_ABSENT = {"scale_lr": False, "env_wrappers": "{}", "env_backend": "gymnasium", "style_weight": 0}
+# What a flag is worth to a run that was saved without it, and the last two to a script that lacks them.
+_FORMER: dict[str, Any] = {"scale_lr": False, "env_wrappers": "{}"}
+_FORMER_AMP = {"disc_frames": 2, "mirror": False, "best_by_style": False}
+_ABSENT = _FORMER | {"env_backend": "gymnasium", "style_weight": 0}
 
 
 class UserError(Exception):
@@ -2065,6 +2068,11 @@ def starting_point(args: Args) -> Path:
     return latest if args.run_dir and latest.exists() and not args.evaluate else Path(str(args.checkpoint))
 
 
+def _completed(saved: dict[str, Any]) -> dict[str, Any]:
+    """A run's flags, and for each that is newer than the run, the value under which it goes on as it was."""
+    return _FORMER | (_FORMER_AMP if "motions" in saved else {}) | saved
+
+
 def _read_summary(folder: str | Path) -> dict[str, Any]:
     """A run's summary.json, if it has one, with its flags as they were before JSON dropped tuples and infinity."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
@@ -2072,7 +2080,7 @@ def _read_summary(folder: str | Path) -> dict[str, Any]:
         for name, x in summary["args"].items():
             infinite = x is None and Args.__annotations__.get(name) is float
             summary["args"][name] = tuple(x) if isinstance(x, list) else math.inf if infinite else x
-        return summary | {"args": {"scale_lr": False} | summary["args"]}
+        return summary | {"args": _completed(summary["args"])}
     return {}
 
 
@@ -2704,14 +2712,26 @@ def film(agent: Agent, args: Args, seconds: float = VIDEO_SECONDS, env_state: di
     return imwrite("<bytes>", frames, extension=".mp4", plugin="FFMPEG", fps=fps / stride, macro_block_size=2)
 
 
-def export_onnx(agent: Agent, path: str | Path) -> None:
-    """One file from raw actor observations to the env's actions, with the observation's layout in its metadata."""
+def _deployment(envs: Envs, args: Args) -> dict[str, Any]:
+    """What the env has for a robot's controller, such as its gains. Under wrappers that may no longer hold."""
+    given = {} if json.loads(args.env_wrappers) else getattr(_layers(envs)[-1], "deployment", {})
+    return json.loads(strict_json(given))
+
+
+def _compare_deployment(checkpoint: dict[str, Any], now: dict[str, Any], source: Any) -> None:
+    if changed := [key for key, x in checkpoint["run"].get("deployment", {}).items() if now.get(key, x) != x]:
+        warnings.warn(f"{source} was trained with another {', '.join(changed)} than the env has now.", stacklevel=1)
+
+
+def export_onnx(agent: Agent, path: str | Path, deployment: dict[str, Any] | None = None) -> None:
+    """One file from raw actor observations to the env's actions. Its metadata has their layout, and `deployment`."""
     policy, sizes = copy.deepcopy(agent).cpu().eval(), agent.layout.groups["actor"]
     options: Any = dict(input_names=["obs"], output_names=["actions"], dynamic_shapes=[{0: "batch"}], verbose=False)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program: Any = torch.onnx.export(policy, (torch.zeros(2, sum(sizes.values())),), dynamo=True, **options)
-    program.model.metadata_props["obs_layout"] = json.dumps([{"key": key, "size": n} for key, n in sizes.items()])
+    metadata = (deployment or {}) | {"obs_layout": [{"key": key, "size": n} for key, n in sizes.items()]}
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     write_file(Path(path), program.model_proto.SerializeToString())
 
 
@@ -2787,7 +2807,7 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
                 if (version := checkpoint["format_version"]) > FORMAT_VERSION:
                     problem = f"has the newer format {version}. This script reads up to {FORMAT_VERSION}: upgrade it."
                 elif {"spaces", "agent"} <= checkpoint.keys():
-                    return checkpoint | {"args": {"scale_lr": False, "env_wrappers": "{}"} | checkpoint["args"]}
+                    return checkpoint | {"args": _completed(checkpoint["args"])}
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}. Name a run's .pt file.") from None
     except Exception:
@@ -3026,6 +3046,8 @@ class Run:
         self.eval: dict[str, float] | None = None
         self.summary: dict[str, Any] = {}
         self.env_state: dict[str, Any] = {}
+        self.judge: Callable[[dict, dict], dict[str, float]] | None = None  # gives a "score" to choose best.pt by
+        self._deployment = _deployment(envs, args) if envs else {}
         self._example, self._warned = torch.zeros(1, len(self.agent.layout.keys)), False
 
     def __enter__(self) -> "Run":
@@ -3062,6 +3084,7 @@ class Run:
         args, optimizer, saved = self.args, self.parts["optimizer"], checkpoint["args"]
         options = [group.copy() for group in optimizer.param_groups]
         restore(self.parts, checkpoint, args, source)
+        _compare_deployment(checkpoint, self._deployment, source)
         for group, ours in zip(optimizer.param_groups, options, strict=True):
             group.update(ours, lr=group["lr"])  # torch has put the saved options over this script's
         set_rng_states(checkpoint["rng"])
@@ -3095,7 +3118,7 @@ class Run:
             self.started -= run["elapsed_s"]
             self.already_finished = finished and not self.has_budget
             if self.already_finished and args.export:
-                export_onnx(self.agent, args.export)
+                export_onnx(self.agent, args.export, run.get("deployment"))
             done = f"The run in {self.folder} is finished. Raise --total-timesteps to go on."
             _say(done if self.already_finished else f"Resuming at step {self.global_step}, update {self.num_updates}")
         elif finished or (self.folder / "best.pt").exists():
@@ -3108,7 +3131,8 @@ class Run:
 
     def compare_flags(self, saved: dict[str, Any]) -> None:
         """Refuse the changes that would make this another run, and print the others."""
-        fixed = (*RUN_FLAGS, *NETWORK_FLAGS, "env_wrappers", *["checkpoint"] * bool(self.args.checkpoint))
+        fixed = [*RUN_FLAGS, *NETWORK_FLAGS, "env_wrappers", "best_by_style"]
+        fixed += ["checkpoint"] * bool(self.args.checkpoint)
         refuse_changes(self.args, _ABSENT | saved, fixed, f"The run in {self.folder}", "Use a new --run-dir.")
         for name, before in saved.items():
             if name != "run_dir" and (value := getattr(self.args, name, before)) != before:
@@ -3184,6 +3208,7 @@ class Run:
     def evaluate(self) -> None:
         with self.interrupts.allowed():
             result = evaluate(self.agent, self.args, self.env_state) if self.args.eval_episodes else None
+            judged = self.judge(result, self.env_state) if result and self.judge else {}
             began = time.perf_counter()  # until the closing one, videos get a twentieth of the time
             if self.args.capture_video and (not self.has_budget or self.filming < (began - self.started) / 20):
                 path = self.folder / "videos" / f"step_{self.global_step}.mp4"
@@ -3192,10 +3217,10 @@ class Run:
                 self.filming += time.perf_counter() - began
         if result:
             self.eval = result
-            self.log({f"eval/{name}": value for name, value in result.items() if name != "episodes"})
-            if result.get("episodic_return", -math.inf) > self.best_return:
+            self.log({f"eval/{name}": value for name, value in (result | judged).items() if name != "episodes"})
+            if (score := judged.get("score", result.get("episodic_return", -math.inf))) > self.best_return:
                 self.save()  # so that no kill leaves best.pt alone, or latest.pt with a best that is not on disk
-                self.best_return = result["episodic_return"]
+                self.best_return = score
                 self.save("best.pt")
 
     def progress(self) -> dict[str, Any]:
@@ -3207,6 +3232,7 @@ class Run:
         if self.args.save_model:
             run = self.progress() | {"first_step": self.first_step, "best_return": self.best_return}
             run |= {"last": dataclasses.astuple(self.last_update), "script": self._script.name}
+            run |= {"deployment": self._deployment}
             checkpoint = {name: part.state_dict() for name, part in self.parts.items()} | {
                 "format_version": FORMAT_VERSION,
                 "args": self.flags,
@@ -3239,7 +3265,7 @@ class Run:
                 self.evaluate()
                 self.save()
                 if self.args.export:
-                    export_onnx(self.agent, self.args.export)
+                    export_onnx(self.agent, self.args.export, self._deployment)
                 return "finished"
         return "interrupted" if stopped or error is None else "failed"
 
@@ -3262,6 +3288,7 @@ def evaluate_checkpoint(args: Args, device: torch.device) -> dict[str, Any]:
     env_state = checkpoint["run"].get("env") if args.env_id == checkpoint["args"]["env_id"] else None
     with own_envs(args, 1) as envs:
         agent = Agent(envs.layout, envs.action_space, args).to(device)
+        _compare_deployment(checkpoint, _deployment(envs, args), args.checkpoint)
         can_show = "human" in getattr(envs.env, "metadata", {}).get("render_modes", ())
         require(args, "watch", lambda x: not x or can_show, "for an env that has render_mode='human'")
         blind = sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"} & os.environ.keys()
@@ -3278,7 +3305,7 @@ def evaluate_checkpoint(args: Args, device: torch.device) -> dict[str, Any]:
         write_file(path, film(agent, args, env_state=env_state))
         print(f"Video: {path}")
     if args.export:
-        export_onnx(agent, args.export)
+        export_onnx(agent, args.export, checkpoint["run"].get("deployment"))
     return {"eval": evaluate(agent, args, env_state) if args.eval_episodes else {"episodes": 0}}
 
 

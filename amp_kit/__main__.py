@@ -30,6 +30,7 @@ def convert(
     fps: float | None = None,
     quaternions: Literal["xyzw", "wxyz"] | None = None,
     joint_order: Literal["model", "isaac-lab"] | None = None,
+    features: bool = False,
 ) -> None:
     """Turn a motion-capture file into a clip for one environment.
 
@@ -46,11 +47,12 @@ def convert(
         fps: the frame rate of a file that does not say it, such as a CSV
         quaternions: the order of a robot's quaternions; detected if unset
         joint_order: the order of a robot's columns, whatever their names; detected if unset and they have none
+        features: also write the environment's motion features, to train in a simulator that cannot take qpos
     """
     import ppo_amp
     from amp_kit.clip import save_clip
     from amp_kit.convert import convert_motion
-    from amp_kit.envs import make_env
+    from amp_kit.envs import features_of, make_env
     from amp_kit.joint_names import read_mapping
 
     if out.suffix != ".npz" or out.resolve() == Path(source).resolve():
@@ -59,8 +61,11 @@ def convert(
     names = read_mapping(mapping) if mapping else None
     result = convert_motion(source, env.model, names, start, end, mirror, up, fps, quaternions, joint_order)
     with trainer_errors(), warnings.catch_warnings(action="ignore"):  # the report has the warnings, with their times
-        ppo_amp.fit_qpos(source, vars(result), env.model, env.dt)  # write only what the trainer will take
-    save_clip(out, env.model, result.qpos, result.fps)
+        qpos = ppo_amp.fit_qpos(source, vars(result), env.model, env.dt)  # write only what the trainer will take
+    if features:
+        save_clip(out, env.model, qpos[1:], 1 / env.dt, **features_of(qpos, env_id, env_kwargs))
+    else:
+        save_clip(out, env.model, result.qpos, result.fps)
     print(*result.notes, f"wrote {out}", sep="\n")
 
 
@@ -107,10 +112,12 @@ def score(
         seconds: how long each lasts, unless the body falls
         seed: seeds the episodes
     """
-    from amp_kit.playback import play, score_playback
+    from amp_kit.playback import command_errors, play, score_playback
 
+    misses: list = []
     with trainer_errors():
-        print(json.dumps(score_playback(play(checkpoint, env_kwargs, episodes, seconds, seed), motions)))
+        playback = play(checkpoint, env_kwargs, episodes, seconds, seed, misses)
+        print(json.dumps(score_playback(playback, motions) | command_errors(misses)))
 
 
 def record(out: Path, /, checkpoint: str, env_kwargs: str | None = None, seconds: float = 10.0, seed: int = 0) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -37,11 +38,11 @@ def atomic(path: Path) -> Iterator[Path]:
             scratch.unlink()
 
 
-def save_clip(path: Path, model: mujoco.MjModel, qpos: np.ndarray, fps: float) -> None:
+def save_clip(path: Path, model: mujoco.MjModel, qpos: np.ndarray, fps: float, **more: Any) -> None:
     """Writes a whole file or none. The names are left out for a model whose joints they would not tell apart."""
     names = joint_names(model)
     with atomic(path) as scratch, scratch.open("wb") as file:
         if len(set(names)) == len(names):
-            np.savez(file, fps=fps, qpos=qpos, joint_names=names)
+            np.savez(file, fps=fps, qpos=qpos, joint_names=names, **more)
         else:
-            np.savez(file, fps=fps, qpos=qpos)
+            np.savez(file, fps=fps, qpos=qpos, **more)

@@ -11,8 +11,8 @@ from amp_kit.clip import robot_joints
 from amp_kit.errors import KitError
 from amp_kit.motion import JointMotion, Motion, take
 from amp_kit.readers.deepmimic import LOOP_SECONDS, close_loop, seam_shares
-
-MIRROR = np.array([1, -1, 1])
+from amp_kit.twins import MIRROR as MIRROR
+from amp_kit.twins import twin_joints
 
 
 def drop_repeats(motion: Motion, notes: list[str]) -> Motion:
@@ -57,25 +57,11 @@ def trim(motion: Motion, start: float, end: float | None) -> Motion:
 
 def mirror_qpos(model: mujoco.MjModel, qpos: np.ndarray) -> np.ndarray:
     """The clip with left and right exchanged. Joints are paired by their places and axes at rest, not by name."""
-    data = mujoco.MjData(model)
-    mujoco.mj_kinematics(model, data)
-    joints = robot_joints(model)
-    anchors = data.xanchor - data.xanchor[joints[0]] * [0, 1, 0]
-    mirrored = qpos.copy()
-    for joint, kind, address in zip(joints, model.jnt_type[joints], model.jnt_qposadr[joints], strict=True):
-        if kind == mujoco.mjtJoint.mjJNT_FREE.value:
-            mirrored[:, address : address + 7] *= [1, -1, 1, 1, -1, 1, -1]
-            continue
-        if kind == mujoco.mjtJoint.mjJNT_BALL.value:
-            continue  # a converted clip holds these at rest
-        axis = data.xaxis[joint] * (MIRROR if kind == mujoco.mjtJoint.mjJNT_SLIDE.value else -MIRROR)
-        alignment = data.xaxis @ axis
-        distance = np.linalg.norm(anchors - anchors[joint] * MIRROR, axis=1)
-        distance[(model.jnt_type != kind) | (np.abs(alignment) < 0.98)] = np.inf
-        distance[joint] += 1e-6  # a planar robot's two legs may lie at one place
-        twin = joints[distance[joints].argmin()]
-        if distance[twin] > 0.03:
-            raise KitError(f"--mirror needs a model that is symmetric in Y, and {model.joint(joint).name} has no twin")
-        other = model.jnt_qposadr[twin]
-        mirrored[:, address] = model.qpos0[address] + np.sign(alignment[twin]) * (qpos[:, other] - model.qpos0[other])
+    joints, mirrored = robot_joints(model), qpos.copy()
+    for joint, (twin, sign) in twin_joints(model, joints).items():
+        address, other = model.jnt_qposadr[[joint, twin]]
+        mirrored[:, address] = model.qpos0[address] + sign * (qpos[:, other] - model.qpos0[other])
+    for joint in joints:  # a converted clip holds ball joints at rest
+        if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_FREE.value:
+            mirrored[:, model.jnt_qposadr[joint] + np.arange(7)] *= [1, -1, 1, 1, -1, 1, -1]
     return mirrored

@@ -7,6 +7,7 @@ Reward: in [0, 1], for the commanded velocity. Anything but a foot on the floor 
 """
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,6 +81,10 @@ OBLIQUE_CAMERA = '<camera name="track" mode="trackcom" pos="1.2 -2.4 0.5" xyaxes
 
 def build_model(planar: bool) -> mujoco.MjModel:
     """The skeleton on a floor, with one position servo for each hinge below the root."""
+    return build_spec(planar).compile()
+
+
+def build_spec(planar: bool) -> mujoco.MjSpec:
     body = body_xml(planar, SIDE_CAMERA if planar else OBLIQUE_CAMERA)
     spec = mujoco.MjSpec.from_string(SCENE.format(timestep=1 / (CONTROL_RATE * SUBSTEPS), body=body))
     for joint in spec.joints:
@@ -97,7 +102,7 @@ def build_model(planar: bool) -> mujoco.MjModel:
         servo.set_to_position(kp=stiffness, kv=damping)
         servo.forcerange = (-torque, torque)
         servo.ctrlrange = (centre - half_width, centre + half_width)
-    return spec.compile()
+    return spec
 
 
 def command_range(name: str, value: Any) -> tuple[float, float]:
@@ -109,6 +114,68 @@ def command_range(name: str, value: Any) -> tuple[float, float]:
     return float(pair[0]), float(pair[1])
 
 
+def feature_names(model: mujoco.MjModel, planar: bool) -> list[str]:
+    """What each number in `amp` is."""
+    axes, tilts, spins = ("xz", "y", "y") if planar else ("xyz", "xy", "xyz")
+    root = ["height", *(f"tilt {a}" for a in tilts), *(f"velocity {a}" for a in axes), *(f"spin {a}" for a in spins)]
+    hinges = [model.actuator(i).name for i in range(model.nu)]
+    joints = [f"{hinge} {what}" for what in ("angle", "velocity") for hinge in hinges]
+    return [f"root {name}" for name in root] + joints + [f"{end} {a}" for end in HANDS + FEET for a in axes]
+
+
+# The next three take one body's arrays, or a batch of them. `ends` are the hands and feet from the root, (..., 4, 3).
+
+
+def planar_observation(qpos: Any, qvel: Any, mean_qvel: Any, ends: Any, speed: Any) -> dict[str, np.ndarray]:
+    """`amp`: height, tilt, root velocity (3), joint angles (11), joint velocities (11), hands and feet (8)."""
+    pitch = qpos[..., 2:3] - math.tau * np.round(qpos[..., 2:3] / math.tau)
+    flat = ends[..., ::2].reshape(*qpos.shape[:-1], -1)
+    amp = np.concatenate((qpos[..., 1:2], pitch, mean_qvel[..., :3], qpos[..., 3:], mean_qvel[..., 3:], flat), -1)
+    return {"amp": amp, "command": np.array((speed,)).T, "velocity": qvel.copy()}
+
+
+def free_observation(qpos: Any, qvel: Any, mean_qvel: Any, ends: Any, speed: Any, heading: Any) -> dict[str, Any]:
+    """`amp`: height, tilt (2), root velocity (6), joint angles (28), joint velocities (28), hands and feet (12)."""
+    height, w, x, y, z = qpos[..., 2:7].T
+    vx, vy, vz, wx, wy, wz = mean_qvel[..., :6].T
+    # The root's rotation is a turn about Z by `yaw` after a tilt about a level axis, the quaternion (a, b, c, 0).
+    half = np.arctan2(z, w)
+    yaw, cos, sin = 2 * half, np.cos(half), np.sin(half)
+    a, b, c = cos * w + sin * z, cos * x + sin * y, cos * y - sin * x
+    # MuJoCo's angular velocity is in the root's frame: tilting it gives the heading's.
+    tx, ty, tz = 2 * c * wz, -2 * b * wz, 2 * (b * wy - c * wx)
+    spin = (wx + a * tx + c * tz, wy + a * ty - b * tz, wz + a * tz + b * ty - c * tx)
+    cos, sin = np.cos(yaw), np.sin(yaw)
+    root = np.array((height, 2 * b, 2 * c, cos * vx + sin * vy, cos * vy - sin * vx, vz, *spin)).T
+    dx, dy, dz = ends.T
+    flat = np.array((cos * dx + sin * dy, cos * dy - sin * dx, dz)).T.reshape(*qpos.shape[:-1], -1)
+    amp = np.concatenate((root, qpos[..., 7:], mean_qvel[..., 6:], flat), -1)
+    command = np.array((speed, np.cos(heading - yaw), np.sin(heading - yaw))).T
+    return {"amp": amp, "command": command, "velocity": qvel[..., 3:].copy()}
+
+
+def closeness(squared_error: Any, speed: Any) -> Any:
+    """The tolerance grows with the speed, so that a standing body still feels the pull of a fast command."""
+    return np.exp(-2.0 * squared_error / np.maximum(1.0, speed**2))
+
+
+def mirror_of(model: mujoco.MjModel, planar: bool) -> dict[str, tuple[list[int], list[int]]]:
+    """For each key and the action, the order and the signs that exchange left and right."""
+
+    def by_name(names: list[str], flipped: str) -> tuple[list[int], list[int]]:
+        twins = [re.sub("left|right", lambda side: "left" if side[0] == "right" else "right", name) for name in names]
+        return [names.index(twin) for twin in twins], [-1 if re.search(flipped, name) else 1 for name in names]
+
+    hinges = [model.actuator(i).name for i in range(model.nu)]
+    root = ["x", "z", "pitch"] if planar else ["spin_x", "spin_y", "spin_z"]
+    return {
+        "amp": by_name(feature_names(model, planar), r"(_|tilt |spin )[xz]\b|(velocity|hand|foot) y"),
+        "command": by_name(["speed"] if planar else ["speed", "cos", "sin"], "sin"),
+        "velocity": by_name(root + hinges, "_[xz]$"),
+        "action": by_name(hinges, "_[xz]$"),
+    }
+
+
 class Humanoid2D(MujocoEnv):
     """The humanoid in the X-Z plane: 11 actuators. `speed` in m/s is a number, or [low, high] drawn per episode."""
 
@@ -116,6 +183,7 @@ class Humanoid2D(MujocoEnv):
     planar = True
 
     def __init__(self, speed: float | Sequence[float] = 1.0, width: int = 320, height: int = 240, **kwargs: Any):
+        kwargs.pop("num_threads", None)  # the batched form's
         self.speed_range = command_range("speed", speed)
         self.speed = self.speed_range[0]
         kwargs.setdefault("camera_name", None if "camera_id" in kwargs else "track")
@@ -131,18 +199,11 @@ class Humanoid2D(MujocoEnv):
 
     @property
     def amp_names(self) -> list[str]:
-        """What each number in `amp` is, for the trainer's messages."""
-        axes = "xz" if self.planar else "xyz"
-        tilts, spins = ("y", "y") if self.planar else ("xy", "xyz")
-        root = [
-            "height",
-            *(f"tilt {a}" for a in tilts),
-            *(f"velocity {a}" for a in axes),
-            *(f"spin {a}" for a in spins),
-        ]
-        hinges = [self.model.actuator(i).name for i in range(self.model.nu)]
-        joints = [f"{hinge} {what}" for what in ("angle", "velocity") for hinge in hinges]
-        return [f"root {name}" for name in root] + joints + [f"{end} {a}" for end in HANDS + FEET for a in axes]
+        return feature_names(self.model, self.planar)
+
+    @property
+    def mirror(self) -> dict[str, tuple[list[int], list[int]]]:
+        return mirror_of(self.model, self.planar)
 
     def default_motion(self) -> dict[str, Any]:
         """The clip that the trainer takes when it is given none."""
@@ -179,20 +240,11 @@ class Humanoid2D(MujocoEnv):
 
     def _reward(self, vx: float, vy: float) -> float:
         """From the root's mean velocity over the step. In the plane, the second coordinate is the height."""
-        return self._closeness((vx - self.speed) ** 2)
-
-    def _closeness(self, squared_error: float) -> float:
-        """The tolerance grows with the speed, so that a standing body still feels the pull of a fast command."""
-        return math.exp(-2.0 * squared_error / max(1.0, self.speed**2))
+        return float(closeness((vx - self.speed) ** 2, self.speed))
 
     def _get_obs(self) -> dict[str, np.ndarray]:
-        """`amp`: height, tilt, root velocity (3), joint angles (11), joint velocities (11), hands and feet (8)."""
-        qpos, qvel = self._qpos, self._mean_qvel
-        _, height, pitch = qpos[:3].tolist()
-        ends = (self._xpos.take(self._ends, 0) - self._xpos[1])[:, ::2]
-        root = (height, math.remainder(pitch, math.tau))
-        amp = np.concatenate((root, qvel[:3], qpos[3:], qvel[3:], ends.ravel()))
-        return {"amp": amp, "command": np.array((self.speed,)), "velocity": self._qvel.copy()}
+        ends = self._xpos.take(self._ends, 0) - self._xpos[1]
+        return planar_observation(self._qpos, self._qvel, self._mean_qvel, ends, self.speed)
 
 
 class Humanoid3D(Humanoid2D):
@@ -211,26 +263,8 @@ class Humanoid3D(Humanoid2D):
 
     def _reward(self, vx: float, vy: float) -> float:
         along_x, along_y = self.speed * math.cos(self.heading), self.speed * math.sin(self.heading)
-        return self._closeness((vx - along_x) ** 2 + (vy - along_y) ** 2)
+        return float(closeness((vx - along_x) ** 2 + (vy - along_y) ** 2, self.speed))
 
     def _get_obs(self) -> dict[str, np.ndarray]:
-        """`amp`: height, tilt (2), root velocity (6), joint angles (28), joint velocities (28), hands and feet (12)."""
-        qpos, qvel = self._qpos, self._mean_qvel
-        height, w, x, y, z = qpos[2:7].tolist()
-        vx, vy, vz, wx, wy, wz = qvel[:6].tolist()
-        # The root's rotation is a turn about Z by `yaw` after a tilt about a level axis, the quaternion (a, b, c, 0).
-        half = math.atan2(z, w)
-        yaw, cos, sin = 2 * half, math.cos(half), math.sin(half)
-        a, b, c = cos * w + sin * z, cos * x + sin * y, cos * y - sin * x
-        # MuJoCo's angular velocity is in the root's frame: tilting it gives the heading's.
-        tx, ty, tz = 2 * c * wz, -2 * b * wz, 2 * (b * wy - c * wx)
-        spin = (wx + a * tx + c * tz, wy + a * ty - b * tz, wz + a * tz + b * ty - c * tx)
-        cos, sin = math.cos(yaw), math.sin(yaw)
-        root = (height, 2 * b, 2 * c, cos * vx + sin * vy, cos * vy - sin * vx, vz, *spin)
-        ends: list[float] = []
-        for dx, dy, dz in (self._xpos.take(self._ends, 0) - self._xpos[1]).tolist():
-            ends += (cos * dx + sin * dy, cos * dy - sin * dx, dz)
-        error = self.heading - yaw
-        amp = np.concatenate((root, qpos[7:], qvel[6:], ends))
-        command = np.array((self.speed, math.cos(error), math.sin(error)))
-        return {"amp": amp, "command": command, "velocity": self._qvel[3:].copy()}
+        ends = self._xpos.take(self._ends, 0) - self._xpos[1]
+        return free_observation(self._qpos, self._qvel, self._mean_qvel, ends, self.speed, self.heading)

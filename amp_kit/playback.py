@@ -30,8 +30,13 @@ class Playback(NamedTuple):
 
 
 @torch.no_grad()
-def play(checkpoint: str, env_kwargs: str | None, episodes: int, seconds: float, seed: int) -> Playback:
-    """The mean action, from the env's own start, until the env terminates or `seconds` are up."""
+def play(
+    checkpoint: str, env_kwargs: str | None, episodes: int, seconds: float, seed: int, misses: list | None = None
+) -> Playback:
+    """The mean action, from the env's own start, until the env terminates or `seconds` are up.
+
+    Where the env has info["velocity_error"], each episode's mean of it is added to `misses`.
+    """
     if not (1 <= episodes <= MAX_EPISODES and 0 < seconds <= MAX_SECONDS and 0 <= seed < 2**32):
         raise KitError(f"give 1 to {MAX_EPISODES} --episodes, 0 to {MAX_SECONDS} --seconds and a --seed of 0 or more")
     args = ppo_amp.parse_args(["--checkpoint", checkpoint, *(["--env-kwargs", env_kwargs] if env_kwargs else [])])
@@ -47,13 +52,17 @@ def play(checkpoint: str, env_kwargs: str | None, episodes: int, seconds: float,
         played, settle = [], round(SETTLE_SECONDS / sim.dt)
         for episode in range(episodes):
             obs, _ = env.reset(seed=ppo_amp.derive_seed(seed, episode))
-            poses, fell = [sim.data.qpos.copy()], False
+            poses, errors, fell = [sim.data.qpos.copy()], [], False
             while not fell and len(poses) <= math.ceil(seconds / sim.dt - 1e-6):  # past the env's time limit, if asked
                 envs.layout.write(row[0], obs)
                 action = agent(envs.layout.select(torch.from_numpy(row), "actor"))[0].numpy()
-                obs, _, fell, _, _ = env.step(action.astype(envs.action_space.dtype))
+                obs, _, fell, _, info = env.step(action.astype(envs.action_space.dtype))
                 poses.append(sim.data.qpos.copy())
-            played.append(Episode(np.array(poses[settle:] if len(poses) > 2 * settle else poses), bool(fell)))
+                errors += [info["velocity_error"]] if "velocity_error" in info else []
+            first = settle if len(poses) > 2 * settle else 0
+            played.append(Episode(np.array(poses[first:]), bool(fell)))
+            if errors and misses is not None:
+                misses.append(np.mean(errors[first:], axis=0))
         return Playback(args, sim.model, 1 / sim.dt, played)
 
 
@@ -81,3 +90,11 @@ def score_playback(playback: Playback, motions: tuple[str, ...]) -> dict[str, fl
         "fall_rate": sum(e.fell for e in episodes) / len(episodes),
         "episodes": len(episodes),
     }
+
+
+def command_errors(misses: list[np.ndarray]) -> dict[str, float]:
+    """How far an episode's mean velocity is from its command, on average: along the floor, and in turning."""
+    if not misses:
+        return {}
+    forward, sideways, turn = np.transpose(misses)
+    return {"speed_error": float(np.hypot(forward, sideways).mean()), "turn_error": float(np.abs(turn).mean())}

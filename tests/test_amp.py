@@ -114,10 +114,11 @@ def test_quaternions_that_change_sign_make_no_velocity_spike(amp):
 def test_a_rollout_saved_as_a_clip_has_the_same_features(amp, env_id):
     sim = gym.make(env_id).unwrapped
     args, envs, agent, _ = setting(amp, {"fps": 10, "qpos": [sim.init_qpos] * 9}, env_id=env_id, motion_reset_prob=0.0)
-    poses, features = [envs.envs[0].sim.data.qpos.copy()], []
+    live = np.atleast_2d(envs.env.unwrapped.data.qpos)[0]  # the first env's, in a vector env too
+    poses, features = [live.copy()], []
     for _ in range(8):
         step = envs.step(agent.to_env(0.2 * torch.randn(4, len(agent.log_std))))
-        poses.append(envs.envs[0].sim.data.qpos.copy())
+        poses.append(live.copy())
         features.append(envs.layout.select(step.final_obs, "amp")[0])
     motions = setting(amp, {"fps": 1 / sim.dt, "qpos": poses}, env_id=env_id)[3]
     assert_same(motions.pairs, torch.stack(features).unfold(0, 2, 1).mT, 1e-4)

@@ -1,0 +1,71 @@
+"""What the batched humanoids and robots share: starts from a clip, and measuring a step as a clip's is measured."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from batched_mujoco import BatchedEnv
+
+
+def count_contacts(spec: mujoco.MjSpec, floor: str, bodies: Sequence[str]) -> None:
+    """Replaces the sensors by one for each body, which counts the floor's contacts with it and all below it."""
+    for sensor in list(spec.sensors):
+        spec.delete(sensor)
+    for body in bodies:
+        between = dict(objtype=mujoco.mjtObj.mjOBJ_GEOM, objname=floor, reftype=mujoco.mjtObj.mjOBJ_XBODY, refname=body)
+        spec.add_sensor(type=mujoco.mjtSensor.mjSENS_CONTACT, intprm=[1, 0, 1], **between)
+
+
+class Bodies(BatchedEnv):
+    """Copies of one body on a floor, whose sensors are `count_contacts` of its root and then of its feet.
+
+    A subclass calls `place` in `start`, and `measure` after it simulates. Both leave these up to date, as MuJoCo's own
+    fields are not after a step: `xpos` and `xmat`, and `mean_qvel`, the velocity from the last pose to this one.
+    """
+
+    def __init__(
+        self,
+        model: mujoco.MjModel,
+        num_envs: int,
+        num_threads: int | None,
+        max_episode_steps: int | None,
+        frame_skip: int,
+    ) -> None:
+        if num_threads is None:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            num_threads = max(1, min(cores, num_envs // 4))
+        super().__init__(model, num_envs, num_threads, max_episode_steps, frame_skip, outputs=["sensordata"])
+        self.draw_start: Callable[[np.random.Generator], Any] = lambda _: None  # ppo_amp.py sets it
+        self.xpos, self.xmat = np.zeros((num_envs, model.nbody, 3)), np.zeros((num_envs, model.nbody, 3, 3))
+        self.mean_qvel, self._before = np.zeros((num_envs, model.nv)), self.data.qpos.copy()
+        self._scratch = mujoco.MjData(model)
+        self._fields = self._scratch.qpos, self._scratch.xpos, self._scratch.xmat.reshape(-1, 3, 3)
+
+    def place(self, copy: int, rng: np.random.Generator, qpos: np.ndarray) -> bool:
+        """Put a copy at rest at `qpos`, unless `draw_start` gives a state. Returns whether it did."""
+        drawn = self.draw_start(rng)
+        self.data.qpos[copy], self.data.qvel[copy] = drawn or (qpos, 0)
+        self.mean_qvel[copy], self._before[copy] = self.data.qvel[copy], self.data.qpos[copy]
+        self._locate(copy)
+        return bool(drawn)
+
+    def measure(self) -> None:
+        for copy, (velocity, before, after) in enumerate(
+            zip(self.mean_qvel, self._before, self.data.qpos, strict=True)
+        ):
+            mujoco.mj_differentiatePos(self.model, velocity, self.dt, before, after)
+            self._locate(copy)
+        self._before[:] = self.data.qpos
+
+    def fallen(self) -> np.ndarray:
+        """Whether anything but a foot touches the floor."""
+        return self.data.sensordata[:, 0] > self.data.sensordata[:, 1:].sum(1)
+
+    def _locate(self, copy: int) -> None:
+        qpos, xpos, xmat = self._fields
+        qpos[:] = self.data.qpos[copy]
+        mujoco.mj_kinematics(self.model, self._scratch)
+        self.xpos[copy], self.xmat[copy] = xpos, xmat

@@ -1,0 +1,153 @@
+"""From a description to a MuJoCo model with a floor and servos, and to the numbers that the description left out."""
+
+import dataclasses
+import math
+
+import mujoco
+import numpy as np
+
+from amp_kit.bodies import count_contacts
+from amp_kit.errors import KitError
+from amp_kit.legged.description import Description, matching
+
+FREE, BALL, SLIDE, HINGE = range(4)
+PLANE = mujoco.mjtGeom.mjGEOM_PLANE
+
+
+@dataclasses.dataclass(frozen=True)
+class Build:
+    model: mujoco.MjModel  # with one position servo for each of `joints`
+    root: int
+    joints: list[int]  # the driven ones, in the model's order; the arrays below have a number for each
+    feet: list[int]
+    standing: np.ndarray  # qpos in the default pose, with the feet on the floor
+    stiffness: np.ndarray
+    damping: np.ndarray
+    torque_limit: np.ndarray  # infinite where there is none
+    action_scale: np.ndarray
+    frame_skip: int
+
+
+def build(description: Description, visuals: bool = False) -> Build:
+    try:
+        spec = mujoco.MjSpec.from_file(description.model)
+        spec.compiler.discardvisual = not visuals
+        floor = find_or_add_floor(spec)
+        given = spec.compile()
+    except ValueError as error:
+        raise KitError(f"MuJoCo cannot load {description.model}: {error}") from None
+    root, joints = find_robot(given)
+    for part in (*spec.bodies, *spec.joints):
+        part.name = part.name or f"#{part.id}"
+    names = [spec.joints[joint].name for joint in joints]
+    standing, feet, height = stand(given, description, root, joints, names)
+    if description.feet:
+        bodies = np.flatnonzero(given.body_rootid == root)
+        known = [spec.bodies[body].name for body in bodies]
+        feet = sorted({int(bodies[i]) for pattern in description.feet for i in matching("feet", pattern, known)})
+    feet = [foot for foot in feet if not any(is_below(given, foot, other) for other in feet)]
+
+    own_stiffness, own_damping, own_limit = own_servos(given, joints)
+    holding = given.body_subtreemass[root] * 9.81 * height  # what one joint needs to keep the whole from toppling
+    stiffness = description.per_joint("stiffness", names, np.nan_to_num(own_stiffness, nan=holding))
+    damping = description.per_joint("damping", names, np.where(np.isnan(own_damping), 0.03 * stiffness, own_damping))
+    torque_limit = description.per_joint("torque_limit", names, own_limit)
+    for old in (*spec.keys, *spec.actuators):
+        spec.delete(old)
+    for joint, kp, kv, limit in zip(joints, stiffness, damping, torque_limit, strict=True):
+        spec.joints[joint].actfrclimited = False  # the servo has the limit
+        name = spec.joints[joint].name
+        servo = spec.add_actuator(name=name, target=name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
+        servo.set_to_position(kp=kp, kv=kv)
+        servo.gear[0], servo.ctrllimited, servo.forcelimited = 1, False, bool(limit < math.inf)
+        servo.forcerange = (-limit, limit) if limit < math.inf else (0, 0)
+
+    frame_skip = math.ceil(description.control_period / (description.physics_step or given.opt.timestep) - 1e-6)
+    spec.option.timestep = description.control_period / frame_skip
+    spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # the others cannot take a servo's damping
+    count_contacts(spec, floor, [spec.bodies[body].name for body in (root, *feet)])
+    if not any(camera.name == "track" for camera in spec.cameras):
+        place = np.array([1.2, -2.4, 0.5]) * max(height, 0.4)
+        camera = spec.bodies[root].add_camera(name="track", pos=place, xyaxes=[2, 1, 0, -0.09, 0.18, 1])
+        camera.mode = mujoco.mjtCamLight.mjCAMLIGHT_TRACKCOM
+    action_scale = description.per_joint("action_scale", names, 0.25)
+    return Build(
+        spec.compile(), root, joints, feet, standing, stiffness, damping, torque_limit, action_scale, frame_skip
+    )
+
+
+def find_or_add_floor(spec: mujoco.MjSpec) -> str:
+    """The name of the first plane. One that is added collides with whatever collides with anything."""
+    floor = next((geom for geom in spec.geoms if geom.type == PLANE), None)
+    if floor is None:
+        checker = dict(builtin=mujoco.mjtBuiltin.mjBUILTIN_CHECKER, rgb1=[0.42, 0.46, 0.5], rgb2=[0.56, 0.6, 0.64])
+        spec.add_texture(name="#floor", type=mujoco.mjtTexture.mjTEXTURE_2D, width=64, height=64, **checker)
+        spec.add_material(name="#floor", texuniform=True).textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = "#floor"
+        spec.worldbody.add_light(pos=[0, 0, 3], dir=[-0.3, 0.5, -1], type=mujoco.mjtLightType.mjLIGHT_DIRECTIONAL)
+        everything = dict(contype=2**31 - 1, conaffinity=2**31 - 1, condim=3)
+        floor = spec.worldbody.add_geom(type=PLANE, size=[0, 0, 1], material="#floor", rgba=[1] * 4, **everything)
+    floor.name = floor.name or "#floor"
+    return floor.name
+
+
+def find_robot(model: mujoco.MjModel) -> tuple[int, list[int]]:
+    """The root body, and the joints to drive: those that have an actuator, or all if none has."""
+    if (model.actuator_trntype > mujoco.mjtTrn.mjTRN_JOINTINPARENT.value).any():
+        raise KitError("the model has actuators on tendons, sites or bodies. Each must drive one joint")
+    movable = np.flatnonzero(model.jnt_type >= SLIDE)
+    joints = np.intersect1d(movable, model.actuator_trnid[:, 0]) if model.nu else movable
+    if len(joints) < max(model.nu, 1):
+        raise KitError("the model needs hinges or slides to drive, with no more than one actuator on each")
+    trees = model.body_rootid[model.jnt_bodyid[joints]]
+    root = int(np.bincount(trees).argmax())
+    if not model.body_jntnum[root] or model.jnt_type[model.body_jntadr[root]] != FREE:
+        raise KitError(f"the robot's base, {model.body(root).name or root}, needs a <freejoint/>")
+    if np.square(model.body_quat[root, 1:3]).sum() > 0.1:
+        raise KitError(f"the robot's base, {model.body(root).name or root}, must have X forward and Z up")
+    return root, joints[trees == root].tolist()
+
+
+def stand(
+    model: mujoco.MjModel, description: Description, root: int, joints: list[int], names: list[str]
+) -> tuple[np.ndarray, list[int], float]:
+    """qpos in the default pose, upright on the floor; the bodies that then touch it; and the root's height."""
+    data, columns = mujoco.MjData(model), model.jnt_qposadr[joints]
+    low, high = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-1e9, 1e9]).T
+    data.qpos[:] = model.key_qpos[0] if model.nkey else model.qpos0
+    own = np.where((low <= data.qpos[columns]) & (data.qpos[columns] <= high), data.qpos[columns], (low + high) / 2)
+    data.qpos[columns] = pose = description.per_joint("default_pose", names, own)
+    for i in np.flatnonzero((pose < low) | (pose > high))[:1]:
+        raise KitError(f"default_pose: {names[i]} is {pose[i]:g}, outside {low[i]:.2f} to {high[i]:.2f} (radians)")
+    first = model.jnt_qposadr[model.body_jntadr[root]]
+    data.qpos[first + 3 : first + 7] = 1, 0, 0, 0
+    mujoco.mj_kinematics(model, data)
+
+    floor = np.flatnonzero(model.geom_type == PLANE.value)[0]
+    solid = model.geom_contype & model.geom_conaffinity[floor] | model.geom_conaffinity & model.geom_contype[floor]
+    solid[np.r_[model.pair_geom1[model.pair_geom2 == floor], model.pair_geom2[model.pair_geom1 == floor]]] = 1
+    geoms = np.flatnonzero((solid != 0) & (model.body_rootid[model.geom_bodyid] == root))
+    if not len(geoms):
+        raise KitError("no geom of the robot collides with the floor. If a scene file holds its contacts, name that")
+    gaps = np.array([mujoco.mj_geomDistance(model, data, floor, geom, 1e6, None) for geom in geoms])
+    data.qpos[first + 2] -= gaps.min()
+    height = data.qpos[first + 2] - data.geom_xpos[floor, 2]
+    return data.qpos.copy(), np.unique(model.geom_bodyid[geoms[gaps < gaps.min() + 0.05 * height]]).tolist(), height
+
+
+def is_below(model: mujoco.MjModel, body: int, ancestor: int) -> bool:
+    return body > 0 and (model.body_parentid[body] == ancestor or is_below(model, model.body_parentid[body], ancestor))
+
+
+def own_servos(model: mujoco.MjModel, joints: list[int]) -> np.ndarray:
+    """The stiffness, damping and torque limit that the model gives each joint. Without a servo the gains are NaN."""
+    values = np.tile([[np.nan], [np.nan], [np.inf]], len(joints))
+    values[2] = np.where(model.jnt_actfrclimited[joints], np.abs(model.jnt_actfrcrange[joints]).min(1), np.inf)
+    for actuator in map(model.actuator, np.flatnonzero(np.isin(model.actuator_trnid[:, 0], joints))):
+        i, gear, (_, spring, damper) = joints.index(actuator.trnid[0]), abs(actuator.gear[0]), -actuator.biasprm[:3]
+        if actuator.biastype[0] and spring > 0:
+            values[:2, i] = spring * gear**2, damper * gear**2
+        elif actuator.ctrllimited[0]:
+            values[2, i] = min(values[2, i], np.abs(actuator.ctrlrange).min() * actuator.gainprm[0] * gear)
+        if actuator.forcelimited[0]:
+            values[2, i] = min(values[2, i], np.abs(actuator.forcerange).min() * gear)
+    return values

@@ -1,0 +1,134 @@
+"""A robot's description file: reading it, and checking each key's kind. docs/own-robot.md says what they mean."""
+
+import dataclasses
+import difflib
+import fnmatch
+import importlib.util
+import math
+import tomllib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from amp_kit.errors import KitError
+
+MAX_BYTES, MAX_HISTORY = 2**20, 100
+PerJoint = float | dict[str, float]  # one number for all, or patterns of joint names; a later pattern wins
+Range = float | Sequence[float]  # a number, or [low, high] to draw from in each episode
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    model: str
+    package: str | None = None
+    control_period: float = 0.02
+    physics_step: float | None = None
+    history: int = 1
+    feet: Sequence[str] = ()
+    sides: Sequence[str] = ()
+
+    stiffness: PerJoint = dataclasses.field(default_factory=dict)
+    damping: PerJoint = dataclasses.field(default_factory=dict)
+    torque_limit: PerJoint = dataclasses.field(default_factory=dict)
+    default_pose: PerJoint = dataclasses.field(default_factory=dict)
+    action_scale: PerJoint = dataclasses.field(default_factory=dict)
+
+    forward: Range = (0.0, 1.0)
+    sideways: Range = (-0.2, 0.2)
+    turn: Range = (-0.5, 0.5)
+
+    randomize: bool = True
+    friction: Range = (0.4, 1.2)
+    mass: Range = (0.9, 1.1)
+    gains: Range = (0.9, 1.1)
+    latency: Range = (0.0, 0.01)
+    noise: float = 1.0
+    push: float = 0.5
+    push_interval: Range = (3.0, 8.0)
+
+    def span(self, key: str) -> tuple[float, float]:
+        low, high = np.broadcast_to(getattr(self, key), 2).tolist()
+        return low, high
+
+    def per_joint(self, key: str, joints: list[str], defaults: Any) -> np.ndarray:
+        values, given = np.array(np.broadcast_to(defaults, len(joints)), float), getattr(self, key)
+        for pattern, value in (given if isinstance(given, dict) else {"*": given}).items():
+            values[matching(key, pattern, joints)] = value
+        return values
+
+
+def matching(key: str, pattern: str, names: list[str]) -> list[int]:
+    if not (found := [i for i, name in enumerate(names) if name == pattern or fnmatch.fnmatchcase(name, pattern)]):
+        raise KitError(f"{key}: {pattern!r} matches none of {', '.join(filter(None, names))}")
+    return found
+
+
+def _number(x: Any, least: float = -1e9) -> bool:
+    return isinstance(x, int | float) and not isinstance(x, bool) and least <= x <= 1e9
+
+
+def _range(least: float) -> Callable[[Any], bool]:
+    def holds(x: Any) -> bool:
+        pair = x if isinstance(x, list | tuple) else (x, x)
+        return len(pair) == 2 and all(_number(end, least) for end in pair) and pair[0] <= pair[1]
+
+    return holds
+
+
+def _per_joint(least: float) -> Callable[[Any], bool]:
+    return lambda x: all(_number(each, least) for each in (x.values() if isinstance(x, dict) else [x]))
+
+
+def _words(x: Any) -> bool:
+    return isinstance(x, list | tuple) and all(isinstance(word, str) and word for word in x)
+
+
+_ABOVE_0, _TABLE = math.ulp(0), 'or a table of them such as {"*_knee" = 1.0}'
+_KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "model": (lambda x: _words([x]) and "\0" not in x, "the path of an MJCF file"),
+    "package": (lambda x: isinstance(x, str) and x.isidentifier(), "the name of a Python package"),
+    "control_period physics_step": (lambda x: _number(x, 1e-5) and x <= 1, "seconds, from 0.00001 to 1"),
+    "history": (lambda x: type(x) is int and 1 <= x <= MAX_HISTORY, f"a whole number from 1 to {MAX_HISTORY}"),
+    "feet": (_words, 'a list of body names, such as ["*_foot"]'),
+    "sides": (lambda x: _words(x) and len(set(x)) == len(x) in (0, 2), 'two words, such as ["left", "right"]'),
+    "stiffness torque_limit action_scale": (_per_joint(_ABOVE_0), f"a number above 0, {_TABLE}"),
+    "damping": (_per_joint(0), f"a number, 0 or more, {_TABLE}"),
+    "default_pose": (_per_joint(-1e9), f"a number, {_TABLE}"),
+    "forward sideways turn": (_range(-1e3), "a number or [low, high]"),
+    "randomize": (lambda x: isinstance(x, bool), "true or false"),
+    "friction mass gains push_interval": (_range(_ABOVE_0), "a number or [low, high], above 0"),
+    "latency": (_range(0), "seconds, as a number or [low, high]"),
+    "noise push": (lambda x: _number(x, 0), "a number, 0 or more"),
+}
+KINDS = {key: kind for keys, kind in _KINDS.items() for key in keys.split()}
+
+
+def read_description(path: str | None, **overrides: Any) -> Description:
+    """The file's keys, with `overrides` in their place. `model` comes back as a path from the working folder."""
+    keys: dict[str, Any] = {}
+    if path is not None:
+        try:
+            if Path(path).stat().st_size > MAX_BYTES:
+                raise ValueError(f"it is over {MAX_BYTES >> 20} MB")
+            keys = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError, TypeError, RecursionError) as error:
+            raise KitError(f"cannot read the description {path} as TOML in UTF-8: {error}") from None
+    folder = Path(path).parent if path and "model" not in overrides else Path()
+    keys = {key: x for key, x in keys.items() if not (key == "package" and "model" in overrides)} | overrides
+    for key, value in keys.items():
+        if key not in KINDS:
+            near = difflib.get_close_matches(key, KINDS, n=1)
+            raise KitError(f"a description has no key {key!r}: " + (f"use {near[0]}" if near else ", ".join(KINDS)))
+        holds, wanted = KINDS[key]
+        if not holds(value):
+            raise KitError(f"{key} is {str(value)[:200]}: it must be {wanted}")
+    if "model" not in keys:
+        raise KitError("""name a description with a `model`: --env-kwargs '{"description": "my_robot.toml"}'""")
+    if "package" in keys:
+        found = importlib.util.find_spec(keys["package"])  # which runs none of it
+        if not found or not found.submodule_search_locations:
+            raise KitError(f"the model is in a package that is not installed: pip install {keys['package']}")
+        folder = Path(next(iter(found.submodule_search_locations)))
+    return Description(**keys | {"model": str(folder / keys["model"])})
