@@ -89,15 +89,15 @@ class Args:
 
     total_timesteps: int = 1_000_000  # the budget in env steps, rounded down to whole updates
     num_steps: int = 128  # steps per env in a rollout (T)
-    num_minibatches: int = 8  # minibatches in an epoch
-    update_epochs: int = 10  # passes over each rollout
-    learning_rate: float = 1e-3  # Adam's learning rate at the start
+    num_minibatches: int = 16  # minibatches in an epoch
+    update_epochs: int = 3  # passes over an update's samples
+    learning_rate: float = 3e-3  # Adam's learning rate at the start
     anneal_lr: bool = True  # decay the learning rate and --desired-kl linearly to zero
     desired_kl: float | None = 0.03  # adapt the actor's rate instead, so that an update moves the policy by this KL
     scale_lr: bool = True  # let the actor's layers with many inputs or few outputs learn more slowly
     target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
-    gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # the decay of GAE's trace
+    gamma: float = 0.995  # the discount
+    gae_lambda: float = 0.92  # the decay of GAE's trace
     clip_coef: float = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the value's change by --clip-coef too
     norm_adv: bool = True  # standardize the advantages of each minibatch
@@ -106,7 +106,7 @@ class Args:
     bound_coef: float = 0.01  # weight of the penalty on action means outside the bounds
     max_grad_norm: float = 0.5  # gradients are scaled down to this norm
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths, of actor and critic alike
-    activation: Literal["tanh", "relu", "elu", "silu"] = "elu"  # the hidden layers' nonlinearity
+    activation: Literal["tanh", "relu", "elu", "silu", "rms-elu"] = "rms-elu"  # the hidden layers' nonlinearity
     init_std: float = 0.4  # the policy's deviation at the start, where the action bounds are -1 and 1
 
     env_wrappers: str = "{}"  # a JSON object of wrappers and their arguments: Gymnasium's by name, or module:Wrapper
@@ -114,9 +114,19 @@ class Args:
     watch: bool = False  # with --evaluate: show one env in a window, at real speed
     check: bool = False  # only check the flags and the env, and write nothing
 
+    reuse: int | None = None  # rollouts that an update learns from (None: 4, or as many as fit in 32,768 samples)
+    kl_coef: float = 0.5  # weight of the exact KL in the loss
+    adv_floor: float = 0.05  # added to the advantages' deviation, so that --norm-adv does not blow up mere noise
+    std_bonus: float = 0.01  # weight of a bonus for the mean log-deviation: --ent-coef, over the number of actions
+    clip_apart: bool = True  # apply --max-grad-norm to actor and critic separately
+
     @property
     def batch_size(self) -> int:
         return self.num_envs * self.num_steps
+
+    @property
+    def num_rollouts(self) -> int:
+        return self.reuse or max(1, min(4, 2**15 // self.batch_size))
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -133,6 +143,7 @@ def train(args: Args) -> dict[str, Any]:
         with _open_run(args, parts, envs) as run:
             envs.reset(derive_seed(args.seed, 0, run.num_updates))
             episodes, primed = Episodes(), run.num_updates > 0
+            recent: list[Rollout] = []
             while run.has_budget:
                 with run.collecting():  # a signal or an error in here finds the learner whole, and saves it
                     rollout = collect_rollout(agent, envs, draw_noise(agent, args.num_steps, args.num_envs))
@@ -144,7 +155,7 @@ def train(args: Args) -> dict[str, Any]:
                     primed = True
                     continue
 
-                batch = make_batch(agent, rollout, rewards, args)
+                batch = batch_with_reuse(agent, rollout, rewards, recent, args)
                 set_learning_rates(optimizer, run.last_update, run.global_step, args)
                 metrics |= update(agent, optimizer, batch, args, run.last_update)
                 agent.update_normalizers(rollout.obs)  # only now, so that the update's first ratio was 1
@@ -242,13 +253,21 @@ class RewardScaler(nn.Module):
         return (rewards * (self.norm.var + 1e-8).rsqrt()).clamp(-CLIP, CLIP)
 
 
+class RmsElu(nn.Module):
+    """ELU, after a row is scaled to a root mean square of 1. It keeps a network learning at a high rate."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.elu(nn.functional.rms_norm(x, x.shape[-1:], eps=1e-6))
+
+
 def mlp(sizes: Sequence[int], activation: str, last_gain: float) -> nn.Sequential:
     layers: list[nn.Module] = []
+    kinds = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU, "rms-elu": RmsElu}
     for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
         linear = nn.Linear(inputs, outputs)
         nn.init.orthogonal_(linear.weight, last_gain if i == len(sizes) - 2 else math.sqrt(2))
         nn.init.zeros_(linear.bias)
-        layers += [linear, {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}[activation]()]
+        layers += [linear, kinds[activation]()]
     return nn.Sequential(*layers[:-1])
 
 
@@ -353,17 +372,20 @@ def compute_gae(
     truncated: Tensor,
     gamma: float,
     gae_lambda: float,
+    cuts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Advantages and returns, all (T, N). `next_values` are those of the observations before any reset.
 
     A timeout is not the end of the world, so only termination drops the next value. Either one cuts the trace.
+    `cuts`, from 0 to 1, say how much of each step's advantage goes into returns and earlier steps, as in V-trace.
     """
+    cuts = torch.ones_like(values) if cuts is None else cuts
     deltas = rewards + gamma * torch.where(terminated.bool(), 0, next_values) - values
-    decays = gamma * gae_lambda * ~(terminated.bool() | truncated.bool())
+    decays = gamma * gae_lambda * ~(terminated.bool() | truncated.bool()) * cuts.roll(-1, 0)
     advantages, following = torch.empty_like(deltas), torch.zeros_like(deltas[0])
     for t in reversed(range(len(deltas))):
         advantages[t] = following = torch.addcmul(deltas[t], decays[t], following)  # delta_t + decay_t * A_{t+1}
-    return advantages, advantages + values
+    return advantages, cuts * advantages + values
 
 
 class Batch(NamedTuple):
@@ -381,7 +403,9 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def make_batch(agent: Agent, rollout: Rollout, rewards: Tensor, args: Args) -> Batch:
+def make_batch(agent: Agent, rollout: Rollout, rewards: Tensor, args: Args, rho: Tensor | None = None) -> Batch:
+    """`rho` (T, N) is how much likelier each action is now than it was when it was taken."""
+    rho = torch.ones_like(rewards) if rho is None else rho
     critic_obs = agent.critic_norm(agent.layout.select(rollout.obs, "critic"))
     values = agent.critic(critic_obs).squeeze(-1)
     next_values, unseen = values.roll(-1, 0), rollout.done.clone()  # the next row's, unless a reset is between
@@ -389,7 +413,14 @@ def make_batch(agent: Agent, rollout: Rollout, rewards: Tensor, args: Args) -> B
     final_obs = agent.critic_norm(agent.layout.select(rollout.final_obs[unseen], "critic"))
     next_values[unseen] = agent.critic(final_obs).squeeze(-1)
     advantages, returns = compute_gae(
-        rewards, values, next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
+        rewards,
+        values,
+        next_values,
+        rollout.terminated,
+        rollout.truncated,
+        args.gamma,
+        args.gae_lambda,
+        rho.clamp(max=1),
     )
     batch = Batch(
         actor_obs=agent.actor_norm(agent.layout.select(rollout.obs, "actor")),
@@ -399,10 +430,25 @@ def make_batch(agent: Agent, rollout: Rollout, rewards: Tensor, args: Args) -> B
         log_stds=rollout.log_stds,
         log_probs=gaussian_log_prob(rollout.actions, rollout.means, rollout.log_stds),
         values=values,
-        advantages=advantages,
+        advantages=rho.clamp(max=2) * advantages,
         returns=returns,
     )
     return Batch(*(x.flatten(0, 1) for x in batch))  # (T, N, ...) -> (B, ...)
+
+
+@torch.no_grad()
+def batch_with_reuse(agent: Agent, rollout: Rollout, rewards: Tensor, recent: list[Rollout], args: Args) -> Batch:
+    """A batch of this rollout and the `recent` ones, which it joins (Queeney et al., 2021). All are presented as the
+    present policy's, so the ratio, the clip and the KL measure this update's move alone."""
+    if args.num_rollouts == 1:
+        return make_batch(agent, rollout, rewards, args)
+    recent.append(rollout._replace(rewards=rewards))
+    recent[:] = (recent[:1] * args.num_rollouts + recent)[-args.num_rollouts :]  # the first stands in for any missing
+    old = Rollout(*(torch.cat(column, dim=1) for column in zip(*recent, strict=True)))  # side by side, as more envs
+    means, log_stds = agent.policy(agent.actor_norm(agent.layout.select(old.obs, "actor")))
+    log_rho = gaussian_log_prob(old.actions, means, log_stds) - gaussian_log_prob(old.actions, old.means, old.log_stds)
+    now = old._replace(means=means, log_stds=log_stds.expand_as(means).clone())
+    return make_batch(agent, now, old.rewards, args, log_rho.exp())
 
 
 # -------------------------------------------------- Loss and update ---------------------------------------------------
@@ -417,7 +463,7 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
 
     advantages = batch.advantages
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        advantages = (advantages - advantages.mean()) / (advantages.std() + args.adv_floor + 1e-8)
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -torch.min(advantages * ratio, advantages * clipped_ratio).mean()
 
@@ -431,13 +477,20 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     # Far outside the bounds every sample clips to the same action, and nothing else would bring the mean back.
     bound_loss = (agent.bounded * (mean.abs() - 1).relu().square()).sum(-1).mean()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy + args.bound_coef * bound_loss
+    kl = gaussian_kl(batch.means, batch.log_stds, mean, log_std).mean()  # the learning rate follows this too
+    loss = loss + args.kl_coef * kl - args.std_bonus * log_std.mean()
 
     with torch.no_grad():
         approx_kl = (ratio - 1 - log_ratio).mean()  # `update` stops on this one
-        kl = gaussian_kl(batch.means, batch.log_stds, mean, log_std).mean()  # and the learning rate follows this one
         logged = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy, bound_loss=bound_loss)
         logged |= dict(old_approx_kl=-log_ratio.mean(), clipfrac=(ratio != clipped_ratio).float().mean())
-    return loss, dict(approx_kl=approx_kl, mean_kl_divergence=kl) | {name: x.detach() for name, x in logged.items()}
+    return loss, {name: x.detach() for name, x in (dict(approx_kl=approx_kl, mean_kl_divergence=kl) | logged).items()}
+
+
+def clip_gradients(agent: Agent, optimizer: Any, args: Args) -> Tensor:
+    """Returns the whole gradient's norm. Clipped together, one network's large gradient shrinks the other's step."""
+    groups = [group["params"] for group in optimizer.param_groups] if args.clip_apart else [agent.parameters()]
+    return torch.stack([nn.utils.clip_grad_norm_(weights, args.max_grad_norm) for weights in groups]).norm()
 
 
 @dataclasses.dataclass
@@ -463,7 +516,7 @@ def update(agent: Agent, optimizer: Any, batch: Batch, args: Args, last: LastUpd
                 break  # before the step: the policy is already too far from the one that made the data
             optimizer.zero_grad()
             loss.backward()
-            metrics["grad_norm"] = grad_norm = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+            metrics["grad_norm"] = grad_norm = clip_gradients(agent, optimizer, args)
             if grad_norm.isfinite():
                 scaled_step(optimizer, scales)
         else:
@@ -542,7 +595,8 @@ def rollout_metrics(rollout: Rollout, episodes: "Episodes", envs: "Envs") -> dic
 NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs", "disc_loss", "disc_hidden_sizes", "disc_frames")
 RUN_FLAGS = ("env_id", "env_backend", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward", "motions")
 # What a flag is worth to a run that was saved without it, and the last two to a script that lacks them.
-_FORMER: dict[str, Any] = {"scale_lr": False, "env_wrappers": "{}"}
+_FORMER: dict[str, Any] = {"scale_lr": False, "env_wrappers": "{}", "reuse": 1, "clip_apart": False}
+_FORMER |= {"kl_coef": 0.0, "adv_floor": 0.0, "std_bonus": 0.0}
 _FORMER_AMP = {"disc_frames": 2, "mirror": False, "best_by_style": False}
 _ABSENT = _FORMER | {"env_backend": "gymnasium", "style_weight": 0}
 
@@ -576,15 +630,19 @@ def check_args(args: Args) -> None:
     require(args, "num_steps", lambda _: args.batch_size <= 2**27, "at most 2^27 samples an update, over all envs")
     require(args, "save_interval eval_interval eval_episodes", lambda x: x >= 0, "0 or more")
     require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 2^32 - 1")
-    require(args, "learning_rate vf_coef bound_coef", lambda x: 0 <= x < math.inf, "a number, 0 or more")
+    require(
+        args, "learning_rate vf_coef bound_coef kl_coef adv_floor", lambda x: 0 <= x < math.inf, "a number, 0 or more"
+    )
+    require(args, "reuse", lambda x: 1 <= x <= 1024 and x * args.batch_size <= 2**27, "1 to 1,024, within 2^27 samples")
     require(args, "desired_kl target_kl clip_coef max_grad_norm", lambda x: x > 0, "above 0")
     require(args, "learning_rate", lambda x: x > 0 or not args.desired_kl, "above 0, or given with --desired-kl None")
-    require(args, "ent_coef", math.isfinite, "a finite number")
+    require(args, "ent_coef std_bonus", math.isfinite, "a finite number")
     require(args, "gamma gae_lambda", lambda x: 0 <= x <= 1, "from 0 to 1")
     require(args, "init_std", lambda x: MIN_STD <= x <= MAX_STD, f"from {MIN_STD} to {MAX_STD}")
     require(args, "hidden_sizes disc_hidden_sizes", lambda x: all(1 <= n <= 2**14 for n in x), "widths of 1 to 16,384")
     batch = f"{args.batch_size} samples (--num-envs x --num-steps)"
-    require(args, "num_minibatches", lambda x: 2 * x <= args.batch_size, f"at most half of an update's {batch}")
+    half = args.batch_size * args.num_rollouts // 2
+    require(args, "num_minibatches", lambda x: x <= half, f"at most half of an update's {batch}, times --reuse")
     require(args, "total_timesteps", lambda x: x >= args.batch_size, f"at least one update of {batch}")
     require(args, "evaluate", lambda x: not x or bool(args.checkpoint), "given with --checkpoint FILE")
     require(args, "watch", lambda x: not x or args.evaluate and args.eval_episodes > 0, "given with --evaluate")
@@ -674,7 +732,7 @@ def seed_everything(seed: int) -> None:
 def set_up_torch(args: Args) -> torch.device:
     seed_everything(args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    work = args.batch_size // args.num_minibatches * sum(width**2 for width in args.hidden_sizes)
+    work = args.batch_size * args.num_rollouts // args.num_minibatches * sum(width**2 for width in args.hidden_sizes)
     if work < 2**26 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # small products gain nothing from threads, and crawl when cores are shared
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")

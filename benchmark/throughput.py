@@ -39,6 +39,7 @@ TRAINERS = {
 }
 CEILINGS = {"env_alone": env_steps, "physics_alone": physics_steps}
 BATCHED = Settings("", "benchmark.batched_task:SwingUp-v0", 1, 4096, 16, 4, 5, activation="elu", vector_env="native")
+PLAIN_PPO = " --reuse 1 --kl-coef 0 --adv-floor 0 --std-bonus 0 --no-clip-apart"  # the peers have none of these
 TIME_LIMIT = 600  # for one measurement, compiling included
 
 
@@ -60,6 +61,7 @@ def script_command(script: str, settings: Settings) -> list[str]:
     )
     flags += " --bf16" * settings.bf16 + ' --env-kwargs {"device":"cpu"}' * (settings.vector_env == "native")
     flags += " --no-batch-envs" * (script == "ppo_fast_gymnasium")
+    flags += PLAIN_PPO * (script != "released")
     path = released_script() if script == "released" else ROOT / f"{script.removesuffix('_gymnasium')}.py"
     return [sys.executable, str(path), "--env-id", settings.env_id, *flags.split()]
 

@@ -68,6 +68,7 @@ CASES = {
     "ppo_fast": {case: flags | FAST for case, flags in PLAIN.items()},
     "ppo_amp": {case: flags | AMP for case, flags in PLAIN.items()} | {"annealed": ANNEALED | AMP | BCE},
 }
+LATER = dict(reuse=1, kl_coef=0.0, adv_floor=0.0, std_bonus=0.0, clip_apart=False, best_by_style=False)
 SWEEP = [
     *"--script ppo_continuous.py --env-ids probes:Reach-v0 --seeds 1 2 --out sweep --variant plain=".split(),
     *["--variant", "stop=--target-kl 0.001", "--"],
@@ -80,6 +81,11 @@ def name_of(script):
     if script.path.stem not in CASES:
         pytest.skip("not a released script")
     return script.path.stem
+
+
+def as_released(script, flags):
+    """Arguments in which each flag that the release lacked is turned off."""
+    return script.Args(**{name: x for name, x in LATER.items() if hasattr(script.Args, name)} | flags)
 
 
 def recorded(name):
