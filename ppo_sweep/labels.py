@@ -10,6 +10,9 @@ NOT_SETTINGS = {
     *"env_id seed exp_name run_dir track capture_video export watch check upload_model hf_entity".split(),
     *"save_model save_interval keep_checkpoints batch_size minibatch_size num_iterations".split(),
 }
+# What a flag was worth to a run from before it existed, as in the scripts.
+FORMER = {"scale_lr": False, "env_wrappers": "{}", "reuse": 1, "clip_apart": False, "kl_coef": 0.0, "adv_floor": 0.0}
+FORMER |= {"std_bonus": 0.0, "disc_frames": 2, "mirror": False, "best_by_style": False}
 
 
 def settings_of(args: dict[str, Any]) -> dict[str, str]:
@@ -19,6 +22,12 @@ def settings_of(args: dict[str, Any]) -> dict[str, str]:
         for name, value in args.items()
         if name not in NOT_SETTINGS and not name.startswith("wandb")
     }
+
+
+def completed(flags: dict[str, str], recorded: dict[str, str]) -> dict[str, str]:
+    """A run's flags, with those that only other runs of its command `recorded`: it has not started, or is older."""
+    former = settings_of(FORMER) if flags else {}
+    return {name: former.get(name, value) for name, value in recorded.items()} | flags
 
 
 def varying(flags: Iterable[dict[str, str]]) -> list[str]:

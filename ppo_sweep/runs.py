@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ppo_sweep.events import EVENT_FILES, Series, read_events
-from ppo_sweep.labels import settings_of, tell_apart
+from ppo_sweep.labels import completed, settings_of, tell_apart
 from ppo_sweep.manifest import LOG, MANIFEST, Job, read_manifest, read_summary
 
 RETURN = "charts/episodic_return"
@@ -95,10 +95,10 @@ def find_runs(root: Path, tags: Sequence[str] = ()) -> list[Run]:
         label = [folder.parent.relative_to(root).as_posix()] * name_sweeps + [Path(job.script).stem] * name_scripts
         runs.append(run := load_run(folder, job, "/".join([*label, job.variant]), tags))
         by_command[run.env_id, run.variant, *job.flags].append(run)
-    for siblings in by_command.values():  # one that has not started, or is older than a flag, is like the others
+    for siblings in by_command.values():
         recorded = {name: value for run in siblings for name, value in run.flags.items()}
         for run in siblings:
-            run.flags = recorded | run.flags
+            run.flags = completed(run.flags, recorded)
     others = {path.parent for path in root.rglob(EVENT_FILES)} - set(planned)
     runs += [load_run(folder, tags=tags) for folder in sorted(others)]
     for run, name in zip(runs, tell_apart([(run.env_id, run.variant, run.flags) for run in runs]), strict=True):
