@@ -92,7 +92,9 @@ def test_the_learning_rate_follows_the_kl(script, lr, kl, stopped_at, expected):
 
 
 def test_a_ratio_past_the_clip_gives_no_gradient_unless_that_would_help_it_back(script):
-    agent, _, batch, args = script.learner(norm_adv=False, vf_coef=0.0, bound_coef=0.0, clip_coef=0.2, std_bonus=0.0, kl_coef=0.0)
+    agent, _, batch, args = script.learner(
+        norm_adv=False, vf_coef=0.0, bound_coef=0.0, clip_coef=0.2, std_bonus=0.0, kl_coef=0.0
+    )
     for advantage, expected in ((1.0, -1.2), (-1.0, 2.0)):
         doubled = batch._replace(log_probs=batch.log_probs - math.log(2), advantages=torch.full((32,), advantage))
         loss, metrics = script.ppo_loss(agent, doubled, args)

@@ -14,6 +14,7 @@ from harness import ROOT, curves, summary
 from released_cases import BATCH, FIXTURES, TOLERANCE, assert_reaches, bring, command_line, name_of, recorded
 
 from benchmark import report, sweep
+from ppo_sweep import labels
 
 
 @pytest.fixture
@@ -72,3 +73,17 @@ def test_a_finished_sweep_is_not_run_again(capsys):
     shutil.copy(ROOT / "ppo_continuous.py", ".")
     assert sweep.main(cases.SWEEP) == 0
     assert "4 finished, 0 to go" in capsys.readouterr().out
+
+
+def test_a_new_seed_under_new_defaults_is_not_pooled_with_a_released_sweep():
+    bring("sweep")
+    shutil.copy(ROOT / "ppo_continuous.py", ".")
+    split = cases.SWEEP.index("--seeds") + 1
+    assert sweep.main([*cases.SWEEP[:split], "3", *cases.SWEEP[split + 2 :]]) == 0
+    report.main(["sweep", "--out", "report"])
+    rows = csv.DictReader(Path("report/runs.csv").read_text().splitlines())
+    assert {(row["seed"], float(row["kl_coef"]) > 0) for row in rows} == {("1", False), ("2", False), ("3", True)}
+
+
+def test_the_report_and_the_scripts_agree_on_what_an_absent_flag_was(amp):
+    assert labels.FORMER == amp._FORMER | amp._FORMER_AMP
