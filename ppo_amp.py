@@ -724,21 +724,18 @@ def discriminator_loss(net: nn.Module, policy: Tensor, expert: Tensor, args: Arg
 
 @torch.no_grad()
 def with_mirror_images(agent: Agent, batch: Batch, mirror: "Mirror") -> Batch:
-    """Each sample, and its image with left and right exchanged, which has the same return."""
+    """Each sample, and its image with left and right exchanged, which has the same return. It is the action's noise
+    that is mirrored: an asymmetric policy would never take the mirrored action, and its ratio would explode."""
     actor_obs = mirror.normalized("actor", batch.actor_obs, agent.actor_norm)
-    actions, (means, log_stds) = mirror("action", batch.actions), agent.policy(actor_obs)
-    log_probs = gaussian_log_prob(actions, means, log_stds)
-    # A good action's image is always worth learning, which draws the two sides together. A bad one's counts only as
-    # far as the policy would take it.
-    weights = torch.where(batch.advantages > 0, 1, (log_probs - batch.log_probs).exp().clamp(max=1))
+    means, log_stds = agent.policy(actor_obs)
+    actions = means + log_stds.exp() * mirror("action", (batch.actions - batch.means) / batch.log_stds.exp())
     images = batch._replace(
         actor_obs=actor_obs,
         critic_obs=mirror.normalized("critic", batch.critic_obs, agent.critic_norm),
         actions=actions,
         means=means,
         log_stds=log_stds.expand_as(means),
-        log_probs=log_probs,
-        advantages=weights * batch.advantages,
+        log_probs=gaussian_log_prob(actions, means, log_stds),
     )
     return Batch(*map(torch.cat, zip(batch, images, strict=True)))
 

@@ -135,23 +135,34 @@ def test_the_images_in_a_batch_are_those_of_the_raw_observations(amp):
     assert_same([x[:128] for x in both], list(batch))
     unclipped = (batch.actor_obs.abs() < amp.CLIP).all(1)
     assert_same(both.actor_obs[128:][unclipped], agent.actor_norm(mirror("actor", raw))[unclipped], 1e-3)
-    assert_same((both.actions[128:], both.returns[128:]), (mirror("action", batch.actions), batch.returns))
+    noise = (both.actions - both.means) / both.log_stds.exp()
+    assert_same((noise[128:], both.returns[128:]), (mirror("action", noise[:128]), batch.returns), 1e-4)
     assert amp.ppo_loss(agent, both, args)[1]["approx_kl"] < 1e-8  # so --target-kl does not see the asymmetry
 
 
-def test_mirror_images_draw_a_policy_s_two_sides_together(amp):
+def test_with_mirror_images_a_lesson_for_one_side_is_learned_on_both(amp):
     def asymmetry(augment):
-        args, envs, agent, _ = setting(amp, env_id=PLANAR, num_steps=64, learning_rate=3e-3)
-        agent.actor[-1].bias.data[1] = 0.2
+        args, envs, agent, _ = setting(amp, env_id=PLANAR, num_steps=64)
         mirror, optimizer = amp.Mirror(envs, args), torch.optim.Adam(amp.parameter_groups(agent), args.learning_rate)
-        for _ in range(8):
+        for _ in range(4):
             rollout = amp.rollout(args, envs, agent)
-            batch = amp.make_batch(agent, rollout, rollout.rewards, args)._replace(advantages=torch.randn(256))
+            batch = amp.make_batch(agent, rollout, rollout.rewards, args)
+            batch = batch._replace(advantages=(batch.actions - batch.means)[:, 1])  # one hip's, and not the other's
             amp.update(agent, optimizer, amp.with_mirror_images(agent, batch, mirror) if augment else batch, args)
         obs = batch.actor_obs
         return (mirror("action", agent.actor(obs)) - agent.actor(mirror("actor", obs))).square().mean()
 
     assert asymmetry(True) < asymmetry(False) / 2
+
+
+def test_the_images_of_a_lopsided_policy_do_not_blow_up_its_update(amp):
+    args, envs, agent, _ = setting(amp, env_id=PLANAR, num_steps=64)
+    agent.actor[-1].bias.data[:6] = 0.8
+    rollout = amp.rollout(args, envs, agent)
+    batch = amp.make_batch(agent, rollout, rollout.rewards, args)
+    both = amp.with_mirror_images(agent, batch, amp.Mirror(envs, args))
+    metrics = amp.update(agent, torch.optim.Adam(amp.parameter_groups(agent), args.learning_rate), both, args)
+    assert metrics["losses/approx_kl"] < 2 * metrics["losses/mean_kl_divergence"]
 
 
 @pytest.mark.parametrize(
