@@ -61,7 +61,7 @@ def in_the_agent(*lines):
 
 
 def in_the_loop(*lines):
-    return before("batch = make_batch(", 16, *lines)
+    return before("batch = batch_with_reuse(", 16, *lines)
 
 
 def in_the_loss(*lines):
@@ -366,7 +366,7 @@ def test_a_loss_that_needs_its_gradient_or_a_whole_minibatch_trains(follows):
     follows(
         in_the_loss(
             "(slope,) = torch.autograd.grad(policy_loss, mean, create_graph=True)",
-            "loss = loss + 100 * slope.view(4, 4, 2).square().sum()",
+            "loss = loss + 100 * slope.view(4, 16, 2).square().sum()",
         ),
         compile=True,
     )

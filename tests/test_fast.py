@@ -9,7 +9,7 @@ import pytest
 import torch
 from harness import assert_same, curves, finish, gone, saved, summary, wait_for
 
-COMPILED = dict(compile=True, target_kl=0.003)  # the same in every test, so that it is compiled once
+COMPILED = dict(compile=True, target_kl=0.02)  # the same in every test, so that it is compiled once
 compiles = pytest.mark.filterwarnings("error:.*eager")
 
 
@@ -25,7 +25,7 @@ def test_compiled_training_reaches_the_reference_s_weights(reference, fast):
 
 @compiles
 def test_the_compiled_step_obeys_a_new_learning_rate_and_rejects_bad_gradients(fast):
-    agent, optimizer, batch, args = fast.learner(**COMPILED)
+    agent, optimizer, batch, args = fast.learner(**COMPILED, learning_rate=3e-4)  # no update stops early
     start = optimizer.weights.clone()
     fast.update(agent, optimizer, batch, args)
     moved, moments = optimizer.weights.clone(), optimizer.state_dict()["state"]

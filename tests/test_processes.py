@@ -127,7 +127,7 @@ def test_a_run_is_not_finished_until_it_is_exported(script, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         script.train(export="policy.onnx")
     assert summary()["status"] == "failed"
-    monkeypatch.setattr(script.module, "export_onnx", lambda agent, path: Path(path).touch())
+    monkeypatch.setattr(script.module, "export_onnx", lambda agent, path, _: Path(path).touch())
     script.main(["--run-dir", "run"])
     assert (summary()["status"], summary()["num_updates"]) == ("finished", 3) and Path("policy.onnx").exists()
 

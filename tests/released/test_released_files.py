@@ -77,7 +77,8 @@ def test_a_finished_sweep_is_not_run_again(capsys):
 
 def test_a_new_seed_under_new_defaults_is_not_pooled_with_a_released_sweep():
     bring("sweep")
-    shutil.copy(ROOT / "ppo_continuous.py", ".")
+    for file in ("ppo_continuous.py", "tests/probes.py"):
+        shutil.copy(ROOT / file, ".")
     split = cases.SWEEP.index("--seeds") + 1
     assert sweep.main([*cases.SWEEP[:split], "3", *cases.SWEEP[split + 2 :]]) == 0
     report.main(["sweep", "--out", "report"])
