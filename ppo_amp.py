@@ -1143,14 +1143,15 @@ class Mirror:
             raise UserError(f"--mirror: {error}") from None
         bounds, self.maps = _box_bounds(envs.action_space, args), {}
         for group, sizes in (envs.layout.groups | {"action": {"action": len(bounds["low"])}}).items():
-            orders, signs = [], []
+            orders: list[Tensor] = []
+            signs = []
             for key, size in sizes.items():
                 order, sign = map(torch.as_tensor, given.get(key, ([], [])))
                 whole = sorted(order.tolist()) == list(range(size)) and sign.shape == (size,)
                 if not (whole and order[order].tolist() == list(range(size)) and (sign * sign[order] == 1).all()):
                     wanted = f"an order and signs for the {size} numbers of '{key}', which undo themselves"
                     raise UserError(f"--mirror: the env's `mirror` needs {wanted}.")
-                orders.append(order + sum(map(len, orders)))
+                orders.append(order + sum(len(x) for x in orders))
                 signs.append(sign)
             self.maps[group] = torch.cat(orders), torch.cat(signs).float()
         center, scale = bounds["center"], bounds["scale"]

@@ -131,4 +131,5 @@ def read_description(path: str | None, **overrides: Any) -> Description:
         if not found or not found.submodule_search_locations:
             raise KitError(f"the model is in a package that is not installed: pip install {keys['package']}")
         folder = Path(next(iter(found.submodule_search_locations)))
-    return Description(**keys | {"model": str(folder / keys["model"])})
+    keys["model"] = str(folder / keys["model"])
+    return Description(**keys)
