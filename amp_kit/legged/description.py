@@ -123,7 +123,7 @@ def read_description(path: str | None, **overrides: Any) -> Description:
             raise KitError(f"a description has no key {key!r}: " + (f"use {near[0]}" if near else ", ".join(KINDS)))
         holds, wanted = KINDS[key]
         if not holds(value):
-            raise KitError(f"{key} is {str(value)[:200]}: it must be {wanted}")
+            raise KitError(f"{key} is {repr(value)[:200]}: it must be {wanted}")
     if "model" not in keys:
         raise KitError("""name a description with a `model`: --env-kwargs '{"description": "my_robot.toml"}'""")
     if "package" in keys:
