@@ -118,7 +118,6 @@ class Args:
     kl_coef: float = 0.5  # weight of the exact KL in the loss
     adv_floor: float = 0.05  # added to the advantages' deviation, so that --norm-adv does not blow up mere noise
     std_bonus: float = 0.01  # weight of a bonus for the mean log-deviation: --ent-coef, over the number of actions
-    clip_apart: bool = True  # apply --max-grad-norm to actor and critic separately
 
     @property
     def batch_size(self) -> int:
@@ -487,12 +486,6 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     return loss, {name: x.detach() for name, x in (dict(approx_kl=approx_kl, mean_kl_divergence=kl) | logged).items()}
 
 
-def clip_gradients(agent: Agent, optimizer: Any, args: Args) -> Tensor:
-    """Returns the whole gradient's norm. Clipped together, one network's large gradient shrinks the other's step."""
-    groups = [group["params"] for group in optimizer.param_groups] if args.clip_apart else [agent.parameters()]
-    return torch.stack([nn.utils.clip_grad_norm_(weights, args.max_grad_norm) for weights in groups]).norm()
-
-
 @dataclasses.dataclass
 class LastUpdate:
     """What `update` leaves for the next learning rate to follow."""
@@ -516,7 +509,7 @@ def update(agent: Agent, optimizer: Any, batch: Batch, args: Args, last: LastUpd
                 break  # before the step: the policy is already too far from the one that made the data
             optimizer.zero_grad()
             loss.backward()
-            metrics["grad_norm"] = grad_norm = clip_gradients(agent, optimizer, args)
+            metrics["grad_norm"] = grad_norm = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
             if grad_norm.isfinite():
                 scaled_step(optimizer, scales)
         else:
@@ -595,8 +588,8 @@ def rollout_metrics(rollout: Rollout, episodes: "Episodes", envs: "Envs") -> dic
 NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs", "disc_loss", "disc_hidden_sizes", "disc_frames")
 RUN_FLAGS = ("env_id", "env_backend", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward", "motions")
 # What a flag is worth to a run that was saved without it, and the last two to a script that lacks them.
-_FORMER: dict[str, Any] = {"scale_lr": False, "env_wrappers": "{}", "reuse": 1, "clip_apart": False}
-_FORMER |= {"kl_coef": 0.0, "adv_floor": 0.0, "std_bonus": 0.0}
+_FORMER: dict[str, Any] = {"scale_lr": False, "env_wrappers": "{}", "reuse": 1, "kl_coef": 0.0}
+_FORMER |= {"adv_floor": 0.0, "std_bonus": 0.0}
 _FORMER_AMP = {"disc_frames": 2, "mirror": False, "best_by_style": False}
 _ABSENT = _FORMER | {"env_backend": "gymnasium", "style_weight": 0}
 

@@ -142,7 +142,6 @@ class Args:
     kl_coef: float = 0.5  # weight of the exact KL in the loss
     adv_floor: float = 0.05  # added to the advantages' deviation, so that --norm-adv does not blow up mere noise
     std_bonus: float = 0.01  # weight of a bonus for the mean log-deviation: --ent-coef, over the number of actions
-    clip_apart: bool = True  # apply --max-grad-norm to actor and critic separately
 
     @property
     def batch_size(self) -> int:
@@ -519,12 +518,6 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
         logged = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy, bound_loss=bound_loss)
         logged |= dict(old_approx_kl=-log_ratio.mean(), clipfrac=(ratio != clipped_ratio).float().mean())
     return loss, {name: x.detach() for name, x in (dict(approx_kl=approx_kl, mean_kl_divergence=kl) | logged).items()}
-
-
-def clip_gradients(agent: Agent, optimizer: Any, args: Args) -> Tensor:
-    """Returns the whole gradient's norm. Clipped together, one network's large gradient shrinks the other's step."""
-    groups = [group["params"] for group in optimizer.param_groups] if args.clip_apart else [agent.parameters()]
-    return torch.stack([nn.utils.clip_grad_norm_(weights, args.max_grad_norm) for weights in groups]).norm()
 
 
 @dataclasses.dataclass
@@ -1398,11 +1391,7 @@ class FlatAdam:
         rest1, rest2, eps, max_norm = numbers[:4]  # the rests are 1 - beta
         gradient, norm = x[: len(weights)], x[: len(weights)].norm()
         metrics, log_beta1, log_beta2 = torch.cat([x[len(weights) :], norm[None]]), (-rest1).log1p(), (-rest2).log1p()
-        sizes = [sum(weight.numel() for weight in group["params"]) for group in self.param_groups]
-        parts = gradient.split(sizes) if self.loss_args.clip_apart else [gradient]
-        clip = torch.cat(
-            [(max_norm / (part.norm() + 1e-6)).clamp(max=1).expand(len(part)) for part in parts if len(part)]
-        )
+        clip = (max_norm / (norm + 1e-6)).clamp(max=1)
         keep = norm.isfinite() & (live > 0)
         gradient, count = gradient * clip + decay * weights, count + keep
         mean = torch.where(keep, mean + rest1 * (gradient - mean), mean)
@@ -1442,9 +1431,7 @@ class FlatAdam:
         self.numbers.copy_(torch.tensor([1 - beta1, 1 - beta2, eps, args.max_grad_norm, *floats]))
 
         recipe = self._recipe(batch, args)
-        recipe.append(
-            [args.clip_apart, list(self.others), [(x.shape, x.dtype) for x in (*self.others.values(), *batch)]]
-        )
+        recipe.append([list(self.others), [(x.shape, x.dtype) for x in (*self.others.values(), *batch)]])
         data = [x.detach().contiguous() for x in (*self.others.values(), *batch)]
         if not self.recipes or recipe != self.recipes[-1] and len(self.recipes) < 3:
             self.recipes.append(recipe)
@@ -1560,7 +1547,7 @@ def _proposer(agent: Agent, optimizer: Any) -> Callable:
         loss.backward()
         for weight in (x for group in optimizer.param_groups for x in group["params"] if x.grad is not None):
             weight.grad = average(weight.grad)
-        if (grad_norm := clip_gradients(agent, optimizer, args)).isfinite():
+        if (grad_norm := nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)).isfinite():
             scaled_step(optimizer, lr_scales(agent, args))
         return grad_norm
 
@@ -2051,8 +2038,8 @@ def _start_workers(run: Any, machine: Args, spare: list[_Worker]) -> Workers:
 NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs", "disc_loss", "disc_hidden_sizes", "disc_frames")
 RUN_FLAGS = ("env_id", "env_backend", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward", "motions")
 # What a flag is worth to a run that was saved without it, and the last two to a script that lacks them.
-_FORMER: dict[str, Any] = {"scale_lr": False, "env_wrappers": "{}", "reuse": 1, "clip_apart": False}
-_FORMER |= {"kl_coef": 0.0, "adv_floor": 0.0, "std_bonus": 0.0}
+_FORMER: dict[str, Any] = {"scale_lr": False, "env_wrappers": "{}", "reuse": 1, "kl_coef": 0.0}
+_FORMER |= {"adv_floor": 0.0, "std_bonus": 0.0}
 _FORMER_AMP = {"disc_frames": 2, "mirror": False, "best_by_style": False}
 _ABSENT = _FORMER | {"env_backend": "gymnasium", "style_weight": 0}
 

@@ -39,7 +39,7 @@ TRAINERS = {
 }
 CEILINGS = {"env_alone": env_steps, "physics_alone": physics_steps}
 BATCHED = Settings("", "benchmark.batched_task:SwingUp-v0", 1, 4096, 16, 4, 5, activation="elu", vector_env="native")
-PLAIN_PPO = " --reuse 1 --kl-coef 0 --adv-floor 0 --std-bonus 0 --no-clip-apart"  # the peers have none of these
+PLAIN_PPO = " --reuse 1 --kl-coef 0 --adv-floor 0 --std-bonus 0"  # the peers have none of these
 TIME_LIMIT = 600  # for one measurement, compiling included
 
 

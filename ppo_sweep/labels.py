@@ -11,7 +11,7 @@ NOT_SETTINGS = {
     *"save_model save_interval keep_checkpoints batch_size minibatch_size num_iterations".split(),
 }
 # What a flag was worth to a run from before it existed, as in the scripts.
-FORMER = {"scale_lr": False, "env_wrappers": "{}", "reuse": 1, "clip_apart": False, "kl_coef": 0.0, "adv_floor": 0.0}
+FORMER = {"scale_lr": False, "env_wrappers": "{}", "reuse": 1, "kl_coef": 0.0, "adv_floor": 0.0}
 FORMER |= {"std_bonus": 0.0, "disc_frames": 2, "mirror": False, "best_by_style": False}
 
 

@@ -104,12 +104,6 @@ def test_the_std_bonus_is_the_entropy_bonus_over_the_number_of_actions(script):
     assert (bonus["log_std"] > plain["log_std"]).all()
 
 
-@pytest.mark.parametrize("clip_apart", [True, False])
-def test_clipped_apart_the_critic_s_loss_cannot_touch_the_actor(script, clip_apart):
-    light, heavy = (moved(script, vf_coef=weight, clip_apart=clip_apart)[1] for weight in (0.01, 1000.0))
-    assert torch.allclose(light["actor.0.weight"], heavy["actor.0.weight"], atol=1e-6) == clip_apart
-
-
 def test_the_normalized_activation_ignores_a_row_s_size_and_the_other_rows(script):
     net, x = script.mlp([5, 16, 2], "rms-elu", last_gain=1.0), torch.randn(3, 5)
     assert_same(net(x * torch.tensor([[1.0], [30.0], [0.5]]))[:2], net(x[:2]), 1e-4)
@@ -118,7 +112,7 @@ def test_the_normalized_activation_ignores_a_row_s_size_and_the_other_rows(scrip
 def test_a_checkpoint_s_own_flags_build_its_network_whatever_the_defaults(script):
     script.train(activation="elu")
     checkpoint = saved()
-    older = {name: x for name, x in checkpoint["args"].items() if name not in ("reuse", "kl_coef", "clip_apart")}
+    older = {name: x for name, x in checkpoint["args"].items() if name not in ("reuse", "kl_coef")}
     envs = script.make_envs(args := script.Args(**older), 1)
     agent = script.Agent(envs.layout, envs.action_space, args)
     agent.load_state_dict(checkpoint["agent"])

@@ -6,7 +6,7 @@ from harness import ROOT, curves, saved
 from released_cases import CASES, assert_reaches, bring, name_of
 from released_loops import LOOPS
 
-DEPARTURES = "reuse kl_coef adv_floor std_bonus clip_apart desired_kl scale_lr bound_coef activation".split()
+DEPARTURES = "reuse kl_coef adv_floor std_bonus desired_kl scale_lr bound_coef activation".split()
 
 
 @pytest.fixture
