@@ -93,12 +93,12 @@ class Args:
 
     total_timesteps: int = 1_000_000  # the budget in env steps, rounded down to whole updates
     num_steps: int = 64  # steps per env in a rollout (T)
-    num_minibatches: int = 4  # minibatches in an epoch
-    update_epochs: int = 5  # passes over an update's samples
-    learning_rate: float = 1e-3  # Adam's learning rate at the start
+    num_minibatches: int = 8  # minibatches in an epoch
+    update_epochs: int = 2  # passes over an update's samples
+    learning_rate: float = 3e-3  # Adam's learning rate at the start
     anneal_lr: bool = True  # decay the learning rate and --desired-kl linearly to zero
-    desired_kl: float | None = 0.1  # adapt the actor's rate instead, so that an update moves the policy by this KL
-    scale_lr: bool = False  # let the actor's layers with many inputs or few outputs learn more slowly
+    desired_kl: float | None = 0.05  # adapt the actor's rate instead, so that an update moves the policy by this KL
+    scale_lr: bool = True  # let the actor's layers with many inputs or few outputs learn more slowly
     target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
     gamma: float = 0.95  # the discount
     gae_lambda: float = 0.9  # the decay of GAE's trace
@@ -110,7 +110,7 @@ class Args:
     bound_coef: float = 0.01  # weight of the penalty on action means outside the bounds
     max_grad_norm: float = 0.5  # gradients are scaled down to this norm
     hidden_sizes: tuple[int, ...] = (128, 128)  # layer widths, of actor and critic alike
-    activation: Literal["tanh", "relu", "elu", "silu", "rms-elu"] = "elu"  # the hidden layers' nonlinearity
+    activation: Literal["tanh", "relu", "elu", "silu", "rms-elu"] = "rms-elu"  # the hidden layers' nonlinearity
     init_std: float = 0.09  # the policy's deviation at the start, where the action bounds are -1 and 1
 
     motions: tuple[str, ...] = ()  # .npz clips to move like (default: amp_kit's synthetic walk, on its humanoids)
@@ -131,14 +131,15 @@ class Args:
     watch: bool = False  # with --evaluate: show one env in a window, at real speed
     check: bool = False  # only check the flags and the env, and write nothing
 
-    reuse: int | None = 1  # rollouts that an update learns from (None: 4, or as many as fit in 32,768 samples)
-    kl_coef: float = 0.0  # weight of the exact KL in the loss
+    reuse: int | None = None  # rollouts that an update learns from (None: 4, or as many as fit in 32,768 samples)
+    kl_coef: float = 0.1  # weight of the exact KL in the loss
     adv_floor: float = 0.0  # added to the advantages' deviation, so that --norm-adv does not blow up mere noise
-    std_bonus: float = 0.0  # weight of a bonus for the mean log-deviation: --ent-coef, over the number of actions
+    std_bonus: float = 0.1  # weight of a bonus for the mean log-deviation: --ent-coef, over the number of actions
 
     disc_frames: int = 2  # successive frames that the discriminator sees (K)
     mirror: bool = False  # also learn from the mirror images of rollouts and clips, as the env's `mirror` gives them
     best_by_style: bool = True  # choose best.pt by its likeness to the clips too, and not by the task's return alone
+    smooth_coef: float = 0.0  # weight of a penalty on the jump of the mean action from one step to the next
 
     @property
     def batch_size(self) -> int:
@@ -185,7 +186,7 @@ def train(args: Args) -> dict[str, Any]:
                 if mirror:
                     batch = with_mirror_images(agent, batch, mirror)
                 set_learning_rates(optimizer, run.last_update, run.global_step, args)
-                metrics |= update(agent, optimizer, batch, args, run.last_update)
+                metrics |= update(agent, optimizer, batch, args, run.last_update, rollout)
                 agent.update_normalizers(rollout.obs)  # only now, so that the update's first ratio was 1
 
                 run.count_and_log(metrics | amp_metrics)
@@ -524,13 +525,23 @@ class LastUpdate:
     mostly_rejected: bool = False  # whether most gradients were not finite
 
 
-def update(agent: Agent, optimizer: Any, batch: Batch, args: Args, last: LastUpdate | None = None) -> dict[str, float]:
-    """Epochs of minibatch steps, until they run out or the policy has moved too far."""
+def update(
+    agent: Agent,
+    optimizer: Any,
+    batch: Batch,
+    args: Args,
+    last: LastUpdate | None = None,
+    rollout: Rollout | None = None,
+) -> dict[str, float]:
+    """Epochs of minibatch steps, until they run out or the policy has moved too far. --smooth-coef needs `rollout`."""
     scales, measured, stopped_at = lr_scales(agent, args), [], None
     for epoch in range(args.update_epochs):
         order = torch.randperm(len(batch.actions), device=batch.actions.device)
         for i, indices in enumerate(order.tensor_split(args.num_minibatches)):
             loss, metrics = ppo_loss(agent, Batch(*(x[indices] for x in batch)), args)
+            if args.smooth_coef and rollout is not None:
+                jumps = roughness(agent, rollout)
+                loss, metrics["roughness"] = loss + args.smooth_coef * jumps, jumps.detach()
             measured.append(metrics)
             approx_kl, kl = metrics["approx_kl"], metrics["mean_kl_divergence"]
             if args.target_kl is not None and approx_kl > args.target_kl:
@@ -715,6 +726,18 @@ def discriminator_loss(net: nn.Module, policy: Tensor, expert: Tensor, args: Arg
     }
 
 
+def roughness(agent: Agent, rollout: Rollout, count: int = 128) -> Tensor:
+    """The squared jump of the mean action over a step, in deviations, at `count` of the steps (Mysore et al., 2021).
+
+    Noisy updates add up to a jitter that the rewards are too coarse to take out again. This has an exact gradient.
+    """
+    chosen = torch.randint(rollout.rewards.numel(), (count,), device=rollout.obs.device)
+    obs = torch.cat([rollout.obs.flatten(0, 1)[chosen], rollout.final_obs.flatten(0, 1)[chosen]])
+    means, log_std = agent.policy(agent.actor_norm(agent.layout.select(obs, "actor")))
+    before, after = (means / log_std.detach().exp()).chunk(2)
+    return (after - before).square().sum(-1).mean()
+
+
 @torch.no_grad()
 def with_mirror_images(agent: Agent, batch: Batch, mirror: "Mirror") -> Batch:
     """Each sample, and its image with left and right exchanged, which has the same return. It is the action's noise
@@ -748,7 +771,9 @@ QPOS_WIDTH, QVEL_WIDTH = np.array([7, 4, 1, 1]), np.array([6, 3, 1, 1])
 
 def check_amp_args(args: Args) -> None:
     require(args, "style_weight motion_reset_prob", lambda x: 0 <= x <= 1, "from 0 to 1")
-    require(args, "disc_learning_rate disc_grad_penalty", lambda x: 0 <= x < math.inf, "a number, 0 or more")
+    require(
+        args, "disc_learning_rate disc_grad_penalty smooth_coef", lambda x: 0 <= x < math.inf, "a number, 0 or more"
+    )
     require(args, "disc_steps disc_replay_size motion_fps", lambda x: 1 <= x < math.inf, "1 or more")
     require(args, "disc_batch_size", lambda x: x >= 2, "2 or more")
     require(args, "disc_frames", lambda x: 2 <= x <= 100, "from 2 to 100")
@@ -1215,7 +1240,7 @@ RUN_FLAGS = ("env_id", "env_backend", "env_kwargs", "seed", "actor_obs", "critic
 # What a flag is worth to a run that was saved without it, and the last two to a script that lacks them.
 _FORMER: dict[str, Any] = {"scale_lr": False, "env_wrappers": "{}", "reuse": 1, "kl_coef": 0.0}
 _FORMER |= {"adv_floor": 0.0, "std_bonus": 0.0}
-_FORMER_AMP = {"disc_frames": 2, "mirror": False, "best_by_style": False}
+_FORMER_AMP = {"disc_frames": 2, "mirror": False, "best_by_style": False, "smooth_coef": 0.0}
 _ABSENT = _FORMER | {"env_backend": "gymnasium", "style_weight": 0}
 
 

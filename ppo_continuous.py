@@ -590,7 +590,7 @@ RUN_FLAGS = ("env_id", "env_backend", "env_kwargs", "seed", "actor_obs", "critic
 # What a flag is worth to a run that was saved without it, and the last two to a script that lacks them.
 _FORMER: dict[str, Any] = {"scale_lr": False, "env_wrappers": "{}", "reuse": 1, "kl_coef": 0.0}
 _FORMER |= {"adv_floor": 0.0, "std_bonus": 0.0}
-_FORMER_AMP = {"disc_frames": 2, "mirror": False, "best_by_style": False}
+_FORMER_AMP = {"disc_frames": 2, "mirror": False, "best_by_style": False, "smooth_coef": 0.0}
 _ABSENT = _FORMER | {"env_backend": "gymnasium", "style_weight": 0}
 
 

@@ -192,3 +192,27 @@ def test_best_pt_is_the_evaluation_with_the_highest_score(amp, by_style, tag):
     if by_style:
         assert best["eval/likeness"] == best["eval/score"] != best["eval/episodic_return"]
         assert "--best-by-style" in amp.refusal("--run-dir", "run", "--no-best-by-style")
+
+
+def test_roughness_is_of_one_real_step_and_in_deviations(amp):
+    args, envs, agent = amp.build()
+    rollout = amp.rollout(args, envs, agent)
+    assert amp.roughness(agent, rollout._replace(final_obs=rollout.obs)) == 0  # although the rows differ
+
+    def at(std):
+        agent.set_std(std)
+        torch.manual_seed(0)
+        return amp.roughness(agent, rollout)
+
+    assert at(0.1).item() == pytest.approx(4 * at(0.2).item(), rel=1e-4)
+    at(0.1).backward()
+    assert agent.log_std.grad is None  # more noise is no way out
+
+
+def test_the_smoothness_penalty_calms_a_policy(amp):
+    ends = {}
+    for weight in (1e-9, 1.0):
+        amp.train(env_id=PLANAR, motions=(), smooth_coef=weight, total_timesteps=32 * 20, run_dir=str(weight))
+        ends[weight] = curves(str(weight))["losses/roughness"][-1][1]
+    assert ends[1.0] < ends[1e-9] / 3
+    assert "--smooth-coef" in amp.refusal(smooth_coef=-1.0)

@@ -68,7 +68,7 @@ CASES = {
     "ppo_fast": {case: flags | FAST for case, flags in PLAIN.items()},
     "ppo_amp": {case: flags | AMP for case, flags in PLAIN.items()} | {"annealed": ANNEALED | AMP | BCE},
 }
-LATER = dict(reuse=1, kl_coef=0.0, adv_floor=0.0, std_bonus=0.0, best_by_style=False)
+LATER = dict(reuse=1, kl_coef=0.0, adv_floor=0.0, std_bonus=0.0, best_by_style=False, smooth_coef=0.0)
 SWEEP = [
     *"--script ppo_continuous.py --env-ids probes:Reach-v0 --seeds 1 2 --out sweep --variant plain=".split(),
     *["--variant", "stop=--target-kl 0.001", "--"],
