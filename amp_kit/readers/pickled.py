@@ -49,6 +49,8 @@ def read_layout(record: dict, notes: list[str], fps: float | None) -> JointMotio
     root_key, turn_key, pose_key, names_key = LAYOUTS[layout]
     gmr = layout == "GMR"
     lab = gmr and "loop_mode" in record and record.get("key_body_pos") is not None
+    if record.get(names_key) is None and "joint_names" in record:
+        names_key = "joint_names"
     names = None if gmr and record.get(names_key) is None else strings(record, names_key)
     pose = numbers(record, pose_key, None, None if names is None else len(names))
     root = numbers(record, root_key, len(pose), 3)

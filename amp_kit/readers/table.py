@@ -46,12 +46,12 @@ def read_table(text: str, separator: str, notes: list[str], fps: float | None = 
         except ValueError:
             return None
 
-    header: list[str] = []
+    titles: list[list[str]] = []
     rows: list[np.ndarray] = []
     for line, cells in filled_rows(text, separator):
         values = [number(cell) for cell in cells]
         if not rows and 2 * values.count(None) >= len(values):  # a title, a comment or the columns' names
-            header = cells
+            titles.append(cells[cells[0] == "#" :])  # NumPy puts that before a header
             continue
         if None in values:
             column = values.index(None)
@@ -64,7 +64,10 @@ def read_table(text: str, separator: str, notes: list[str], fps: float | None = 
             break
     check_length(len(rows))
     table = numbers({"the table": rows}, "the table", None, None)
+    header = min(titles, key=lambda cells: abs(len(cells) - len(rows[0])), default=[])
     names = strings({"the header": header[ROOT_COLUMNS:]}, "the header") if len(header) == len(rows[0]) else None
+    if names is None and len(header) > ROOT_COLUMNS:
+        notes.append(f"warning: a header of {len(header)} cells over {len(rows[0])} columns does not name the joints")
     try:
         turn = rotations(table[:, 3:ROOT_COLUMNS], "the root's rotation", scalar_first=False, slack=SLACK).as_matrix()
     except KitError as error:

@@ -83,6 +83,19 @@ def test_joints_in_no_known_order_get_a_warning_with_the_fix(tmp_path):
     assert not warnings_of(named)
 
 
+def test_joints_names_are_heeded_as_people_save_them(tmp_path):
+    rows, columns = np.c_[limp()[:, [0, 1, 2, 4, 5, 6, 3]], limp()[:, :6:-1]], [*"xyzabcw", *kit.HINGES[::-1]]
+
+    def table(header):
+        np.savetxt(tmp_path / "table.txt", rows, header=header)
+        return convert(tmp_path, (tmp_path / "table.txt").read_bytes(), fps=kit.FPS)
+
+    pickled = convert(tmp_path, kit.gmr(dof_pos=rows[:, 7:], joint_names=columns[7:]))
+    for result in (pickled, table(" ".join(columns)), table(" ".join(columns) + "\nin radians")):
+        np.testing.assert_allclose(result.qpos, limp(), atol=1e-6)
+    assert "does not name the joints" in warnings_of(table(" ".join(columns[1:])))
+
+
 def test_a_loop_is_repeated_only_if_its_ends_meet(tmp_path):
     looped = convert(tmp_path, kit.mimickit(limp()[:37], loop_mode=1))
     assert len(looped.qpos) > 4 * kit.FPS
