@@ -89,6 +89,8 @@ def preview(
     with trainer_errors():
         qpos = ppo_amp.load_motion(str(clip), env.model, env.dt)  # exactly what the trainer will see
     print(*find_problems(env.model, qpos, 1 / env.dt) or ["no limit violations and no floor penetration"], sep="\n")
+    if feet := getattr(env, "deployment", {}).get("feet"):
+        print(f"feet: {', '.join(feet)}. If anything else touches the floor, the episode ends")
     video = video or clip.with_suffix(".mp4")
     write_video(video, env.model, qpos, 1 / env.dt)
     print(f"wrote {video}")

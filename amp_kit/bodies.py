@@ -1,6 +1,5 @@
 """What the batched humanoids and robots share: starts from a clip, and measuring a step as a clip's is measured."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import mujoco
 import numpy as np
 
 from batched_mujoco import BatchedEnv
+from ppo_sweep.cores import cpu_quota, usable_cores
 
 
 def count_contacts(spec: mujoco.MjSpec, floor: str, bodies: Sequence[str]) -> None:
@@ -35,8 +35,7 @@ class Bodies(BatchedEnv):
         frame_skip: int,
     ) -> None:
         if num_threads is None:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            num_threads = max(1, min(cores, num_envs // 4))
+            num_threads = max(1, int(min(len(usable_cores()), cpu_quota(), num_envs // 4)))
         super().__init__(model, num_envs, num_threads, max_episode_steps, frame_skip, outputs=["sensordata"])
         self.draw_start: Callable[[np.random.Generator], Any] = lambda _: None  # ppo_amp.py sets it
         self.xpos, self.xmat = np.zeros((num_envs, model.nbody, 3)), np.zeros((num_envs, model.nbody, 3, 3))

@@ -48,7 +48,8 @@ def play(
         if not isinstance(getattr(sim, "model", None), mujoco.MjModel):
             raise KitError(f"{checkpoint} is for {args.env_id}, which is not a MuJoCo environment")
         agent = ppo_amp.Agent(envs.layout, envs.action_space, args)
-        ppo_amp.restore({"agent": agent}, ppo_amp.load_checkpoint(checkpoint), args, checkpoint)
+        ppo_amp.restore({"agent": agent}, saved := ppo_amp.load_checkpoint(checkpoint), args, checkpoint)
+        ppo_amp._compare_deployment(saved, ppo_amp._deployment(envs, args), checkpoint)
         played, settle = [], round(SETTLE_SECONDS / sim.dt)
         for episode in range(episodes):
             obs, _ = env.reset(seed=ppo_amp.derive_seed(seed, episode))

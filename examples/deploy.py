@@ -8,6 +8,7 @@ No real robot has run it.
 
 import argparse
 import json
+import warnings
 from collections import deque
 from typing import Any
 
@@ -32,6 +33,8 @@ def drive(policy: str, mjcf: str, command: list[float], seconds: float, physics_
     meta = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
     if "joint_names" not in meta or [part["key"] for part in meta["obs_layout"]] != ["policy"]:
         raise SystemExit(f"{policy} is not from amp_kit:Robot-v0 or G1-v0, without wrappers or --actor-obs")
+    if not all(low <= x <= high for x, (low, high) in zip(command, meta["command_ranges"], strict=True)):
+        warnings.warn(f"the policy was trained only on commands within {meta['command_ranges']}", stacklevel=1)
     kp, kd, default, scale = (np.array(meta[key]) for key in ("stiffness", "damping", "default_pose", "action_scale"))
     limit = np.array([np.inf if x is None else x for x in meta["torque_limit"]])
     substeps = max(1, round(meta["control_period"] / physics_step))

@@ -53,6 +53,9 @@ def test_the_exported_file_and_the_mjcf_alone_move_the_dog_as_its_env_does(amp, 
     drive = runpy.run_path(str(ROOT / "examples" / "deploy.py"))["drive"]
     result = drive("dog.onnx", "dog.xml", [0.5, 0, 0], seconds=0.299, physics_step=0.0005)
 
+    with pytest.warns(UserWarning, match="trained only on commands within"):
+        drive("dog.onnx", "dog.xml", [3.0, 0, 0], seconds=0.02, physics_step=0.001)
+
     env, policy = (
         gym.make(dog["env_id"], **json.loads(dog["env_kwargs"]), physics_step=0.001),
         amp.load_policy("lively.pt"),
@@ -78,5 +81,7 @@ def test_an_export_has_the_gains_of_training_even_after_the_description_is_edite
     with pytest.warns(UserWarning, match="trained with another stiffness"):
         amp.main(["--checkpoint", "run/latest.pt", "--evaluate", "--eval-episodes", "0", "--export", "now.onnx"])
     assert metadata("now.onnx") == then
+    with pytest.warns(UserWarning, match="trained with another stiffness"):
+        kit(["score", "--checkpoint", "run/latest.pt", "--episodes", "1", "--seconds", "1"])
     with pytest.warns(UserWarning, match="trained with another stiffness"):
         amp.train(**dog, total_timesteps=128)

@@ -37,6 +37,7 @@ def build(description: Description, visuals: bool = False) -> Build:
     except ValueError as error:
         raise KitError(f"MuJoCo cannot load {description.model}: {error}") from None
     root, joints = find_robot(given)
+    check_ground(given, root, spec.geom(floor).id)
     for part in (*spec.bodies, *spec.joints):
         part.name = part.name or f"#{part.id}"
     names = [spec.joints[joint].name for joint in joints]
@@ -102,15 +103,31 @@ def find_robot(model: mujoco.MjModel) -> tuple[int, list[int]]:
     root = int(np.bincount(trees).argmax())
     if not model.body_jntnum[root] or model.jnt_type[model.body_jntadr[root]] != FREE:
         raise KitError(f"the robot's base, {model.body(root).name or root}, needs a <freejoint/>")
-    if np.square(model.body_quat[root, 1:3]).sum() > 0.1:
-        raise KitError(f"the robot's base, {model.body(root).name or root}, must have X forward and Z up")
+    if abs(model.body_quat[root, 0]) < 0.95:
+        raise KitError(f"the robot's base, {model.body(root).name or root}, must start unturned, X forward and Z up")
     return root, joints[trees == root].tolist()
+
+
+def check_ground(model: mujoco.MjModel, root: int, floor: int) -> None:
+    """Heights and falls are measured against the floor, so the robot must have nothing else to stand on."""
+    for geom in np.flatnonzero(model.body_weldid[model.geom_bodyid] == 0):
+        if geom != floor and len(touching(model, root, geom)):
+            kind = mujoco.mjtGeom(model.geom_type[geom]).name.removeprefix("mjGEOM_").lower()
+            name = model.geom(geom).name or f"#{geom}"
+            raise KitError(f"the ground must be one plane, and the model has a fixed {kind}, {name}: take it out")
+
+
+def touching(model: mujoco.MjModel, root: int, geom: int) -> np.ndarray:
+    """The robot's geoms that can collide with this one."""
+    solid = model.geom_contype & model.geom_conaffinity[geom] | model.geom_conaffinity & model.geom_contype[geom]
+    solid[np.r_[model.pair_geom1[model.pair_geom2 == geom], model.pair_geom2[model.pair_geom1 == geom]]] = 1
+    return np.flatnonzero((solid != 0) & (model.body_rootid[model.geom_bodyid] == root))
 
 
 def stand(
     model: mujoco.MjModel, description: Description, root: int, joints: list[int], names: list[str]
 ) -> tuple[np.ndarray, list[int], float]:
-    """qpos in the default pose, upright on the floor; the bodies that then touch it; and the root's height."""
+    """qpos in the default pose, upright on the floor; the limbs' lowest bodies near it; and the root's height."""
     data, columns = mujoco.MjData(model), model.jnt_qposadr[joints]
     low, high = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-1e9, 1e9]).T
     data.qpos[:] = model.key_qpos[0] if model.nkey else model.qpos0
@@ -123,15 +140,16 @@ def stand(
     mujoco.mj_kinematics(model, data)
 
     floor = np.flatnonzero(model.geom_type == PLANE.value)[0]
-    solid = model.geom_contype & model.geom_conaffinity[floor] | model.geom_conaffinity & model.geom_contype[floor]
-    solid[np.r_[model.pair_geom1[model.pair_geom2 == floor], model.pair_geom2[model.pair_geom1 == floor]]] = 1
-    geoms = np.flatnonzero((solid != 0) & (model.body_rootid[model.geom_bodyid] == root))
+    geoms = touching(model, root, floor)
     if not len(geoms):
         raise KitError("no geom of the robot collides with the floor. If a scene file holds its contacts, name that")
     gaps = np.array([mujoco.mj_geomDistance(model, data, floor, geom, 1e6, None) for geom in geoms])
     data.qpos[first + 2] -= gaps.min()
     height = data.qpos[first + 2] - data.geom_xpos[floor, 2]
-    return data.qpos.copy(), np.unique(model.geom_bodyid[geoms[gaps < gaps.min() + 0.05 * height]]).tolist(), height
+    bodies, above = model.geom_bodyid[geoms], (gaps - gaps.min()) / height
+    in_line = np.array([[is_below(model, a, b) or is_below(model, b, a) for a in bodies] for b in bodies])
+    lowest = above <= np.where(in_line, above, np.inf).min(1) + 0.01  # a shin is near the floor too
+    return data.qpos.copy(), np.unique(bodies[lowest & (above < 0.25)]).tolist(), height
 
 
 def is_below(model: mujoco.MjModel, body: int, ancestor: int) -> bool:

@@ -106,7 +106,7 @@ KINDS = {key: kind for keys, kind in _KINDS.items() for key in keys.split()}
 
 
 def read_description(path: str | None, **overrides: Any) -> Description:
-    """The file's keys, with `overrides` in their place. `model` comes back as a path from the working folder."""
+    """The file's keys, with `overrides` laid over them. `model` comes back as a path from the working folder."""
     keys: dict[str, Any] = {}
     if path is not None:
         try:
@@ -116,7 +116,12 @@ def read_description(path: str | None, **overrides: Any) -> Description:
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise KitError(f"cannot read the description {path} as TOML in UTF-8: {error}") from None
     folder = Path(path).parent if path and "model" not in overrides else Path()
-    keys = {key: x for key, x in keys.items() if not (key == "package" and "model" in overrides)} | overrides
+    keys = {key: x for key, x in keys.items() if not (key == "package" and "model" in overrides)}
+    for key, new in overrides.items():
+        if isinstance(new, dict) and key in keys:  # its patterns come after the file's
+            old = keys[key] if isinstance(keys[key], dict) else {"*": keys[key]}
+            new = {pattern: x for pattern, x in old.items() if pattern not in new} | new
+        keys[key] = new
     for key, value in keys.items():
         if key not in KINDS:
             near = difflib.get_close_matches(key, KINDS, n=1)

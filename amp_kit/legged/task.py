@@ -14,6 +14,7 @@ from amp_kit.legged.description import read_description
 from amp_kit.twins import MIRROR, twin_joints
 
 ACTION_LIMIT = 4.0  # a joint's target is its default + action_scale * action
+COMMANDS = ("forward", "sideways", "turn")
 SENSED = {  # one frame of what the actor sees: each term's noise at its widest, and what it is
     "angular_velocity": (0.2, "rad/s, in the base's frame"),
     "projected_gravity": (0.05, "the unit vector that points down, in the base's frame"),
@@ -58,7 +59,7 @@ class Robots(Bodies):
 
     def start(self, copy: int, rng: np.random.Generator) -> None:
         wanted, qpos = self.description, self.robot.standing.copy()
-        self.command[copy] = [rng.uniform(*wanted.span(key)) for key in ("forward", "sideways", "turn")]
+        self.command[copy] = [rng.uniform(*wanted.span(key)) for key in COMMANDS]
         if wanted.randomize:
             self.randomize(copy, rng)
             qpos[self.columns] += rng.uniform(-0.02, 0.02, len(self.columns))
@@ -145,6 +146,8 @@ class Robots(Bodies):
         return {
             "base": self.model.body(robot.root).name,
             "standing_height": round(float(self.floor + self.height), 4),
+            "feet": [self.model.body(foot).name for foot in robot.feet],
+            "command_ranges": [self.description.span(key) for key in COMMANDS],
             "joint_names": self.joint_names,
             "stiffness": robot.stiffness.tolist(),
             "damping": robot.damping.tolist(),

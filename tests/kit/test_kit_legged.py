@@ -103,7 +103,7 @@ JSON = st.recursive(
 def test_any_value_of_any_key_is_read_or_refused(key, value):
     with contextlib.suppress(KitError):
         description = read_description(DOG, **{key: value})
-        assert key == "model" or getattr(description, key) == value
+        assert key in ("model", "default_pose") or getattr(description, key) == value
 
 
 @pytest.mark.parametrize(
@@ -111,6 +111,8 @@ def test_any_value_of_any_key_is_read_or_refused(key, value):
     [
         (('<freejoint name="root"/>', ""), "needs a <freejoint/>"),
         (('name="trunk" pos', 'name="trunk" euler="1.57 0 0" pos'), "X forward and Z up"),
+        (('name="trunk" pos', 'name="trunk" euler="0 0 1.57" pos'), "X forward and Z up"),
+        (('type="plane" size="0 0 1"', 'type="box" size="9 9 0.01"'), "must be one plane.*fixed box, floor"),
         (('contype="1"', 'contype="0"'), "no geom of the robot collides"),
         (("</actuator>", '<motor joint="front_left_hip"/></actuator>'), "no more than one actuator"),
         (("</mujoco>", ""), "MuJoCo cannot load"),
@@ -127,6 +129,20 @@ def test_a_model_without_a_floor_or_actuators_gets_both_and_stands():
     assert envs.model.nu == 8 and [envs.model.body(foot).name[-4:] for foot in envs.robot.feet] == ["foot"] * 4
     assert not any(terminated.any() for _, _, terminated, *_ in hold(envs, 100))
     assert (envs.data.sensordata[:, 1:] > 0).all()
+
+
+def test_feet_are_the_lowest_bodies_of_the_limbs_even_if_some_are_off_the_floor():
+    assert (
+        robots(default_pose={"rear_*_hip": 0.95, "rear_*_knee": -1.8}).deployment["feet"] == robots().deployment["feet"]
+    )
+    humanoid = robots(description=None, model=str(Path(ANT).with_name("humanoid.xml")))
+    assert humanoid.deployment["feet"] == ["right_foot", "left_foot"]
+
+
+def test_a_table_among_the_arguments_is_laid_over_the_file_s():
+    assert robots(default_pose={"rear_*_hip": 0.9}).deployment["default_pose"] == [0.7, -1.4] * 2 + [0.9, -1.4] * 2
+    Path("stiff.toml").write_text(f"model = '{Path(DOG).with_suffix('.xml')}'\nstiffness = 30")
+    assert robots(description="stiff.toml", stiffness={"*_knee": 9}).deployment["stiffness"] == [30, 9] * 4
 
 
 def test_the_model_s_own_gains_and_limits_hold_unless_the_description_has_others():
@@ -232,7 +248,7 @@ def test_the_mirror_image_of_a_step_is_the_step_of_the_mirror_image(env_id, keys
     for action in rng.uniform(-0.3, 0.3, (2, envs.model.nu)):
         obs, rewards, *_ = envs.step(np.stack([action, image("action", action)]))
     for key, rows in obs.items():
-        np.testing.assert_allclose(image(key, rows[0]), rows[1], atol=0.03)
+        np.testing.assert_allclose(image(key, rows[0]), rows[1], atol=0.03, rtol=0.03)  # the G1 is not quite symmetric
     assert rewards[0] == pytest.approx(rewards[1], abs=0.01)
 
 
