@@ -8,7 +8,7 @@
 """PPO with Adversarial Motion Priors (Peng et al., 2021): ppo_continuous.py, plus a reward for moving like a clip.
 
     python ppo_amp.py
-    python ppo_amp.py --env-id amp_kit:Humanoid3D-v0 --motions walk.npz --total-timesteps 2000000
+    python ppo_amp.py --env-id amp_kit:Humanoid3D-v0 --motions walk.npz
 
 A discriminator learns to tell a few successive states of the clips from the policy's, and fooling it is rewarded.
 Read `train`, then on down: all of PPO, from the envs to the metrics, and then `MotionPrior`. Below the banner
@@ -85,14 +85,14 @@ class Args:
 
     env_id: str = "amp_kit:Humanoid2D-v0"  # a Gymnasium id, or module:Env-v0 for your own
     env_kwargs: str = "{}"  # a JSON object for the env's constructor
-    num_envs: int = 32  # parallel envs (N)
+    num_envs: int = 64  # parallel envs (N)
     actor_obs: tuple[str, ...] = ()  # the observation keys that the actor sees, dots for nesting
     critic_obs: tuple[str, ...] = ()  # the observation keys that the critic sees
     norm_obs: bool = True  # normalize observations by their running mean and deviation
     norm_reward: bool = True  # scale rewards by the running deviation of the discounted return
 
     total_timesteps: int = 1_000_000  # the budget in env steps, rounded down to whole updates
-    num_steps: int = 64  # steps per env in a rollout (T)
+    num_steps: int = 32  # steps per env in a rollout (T)
     num_minibatches: int = 8  # minibatches in an epoch
     update_epochs: int = 2  # passes over an update's samples
     learning_rate: float = 3e-3  # Adam's learning rate at the start
@@ -139,7 +139,7 @@ class Args:
     disc_frames: int = 2  # successive frames that the discriminator sees (K)
     mirror: bool = False  # also learn from the mirror images of rollouts and clips, as the env's `mirror` gives them
     best_by_style: bool = True  # choose best.pt by its likeness to the clips too, and not by the task's return alone
-    smooth_coef: float = 0.0  # weight of a penalty on the jump of the mean action from one step to the next
+    smooth_coef: float = 0.002  # weight of a penalty on the jump of the mean action from one step to the next
 
     @property
     def batch_size(self) -> int:

@@ -35,7 +35,8 @@ class Script:
         if hasattr(module.Args, "compile"):
             self.flags |= dict(compile=False, num_workers=1)
         if hasattr(module.Args, "motions"):
-            self.flags |= dict(motions=(str(clip),), style_weight=0.0, disc_hidden_sizes=(8,), disc_steps=1)
+            self.flags |= dict(motions=(str(clip),), style_weight=0.0, smooth_coef=0.0)
+            self.flags |= dict(disc_hidden_sizes=(8,), disc_steps=1)
 
     def __getattr__(self, name):
         return getattr(self.module, name)
