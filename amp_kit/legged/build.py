@@ -110,7 +110,7 @@ def find_robot(model: mujoco.MjModel) -> tuple[int, list[int]]:
 
 def check_ground(model: mujoco.MjModel, root: int, floor: int) -> None:
     """Heights and falls are measured against the floor, so the robot must have nothing else to stand on."""
-    for geom in np.flatnonzero(model.body_weldid[model.geom_bodyid] == 0):
+    for geom in np.flatnonzero(model.body_weldid[model.geom_bodyid] == 0).tolist():
         if geom != floor and len(touching(model, root, geom)):
             kind = mujoco.mjtGeom(model.geom_type[geom]).name.removeprefix("mjGEOM_").lower()
             name = model.geom(geom).name or f"#{geom}"
