@@ -262,6 +262,7 @@ def test_the_style_reward_alone_moves_a_policy_toward_its_clip(amp, capsys):
     np.savez("bent.npz", fps=50, qpos=[[angle, 1.0, 0, 0] for angle in np.linspace(-0.1, 0.1, 60)])
     flags = dict(env_id="Reacher-v5", motions=("bent.npz",), num_envs=8, num_steps=50, total_timesteps=12_000)
     flags |= dict(motion_reset_prob=0.3, learning_rate=3e-3, disc_hidden_sizes=(32,), disc_steps=4, update_epochs=4)
+    flags |= dict(init_std=0.3, reuse=1)  # torques need more noise than servos, and 30 updates leave no time to lag
     errors = {}
     for weight in (0.0, 1.0):
         amp.train(**flags, style_weight=weight, disc_learning_rate=3e-3, disc_grad_penalty=10.0, run_dir=f"w{weight}")
