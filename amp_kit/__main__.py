@@ -104,7 +104,7 @@ def score(
     seconds: float = 10.0,
     seed: int = 0,
 ) -> None:
-    """Measure a policy's gait without the discriminator: pose error (m), speed (m/s) and fall rate, as JSON.
+    """Measure a policy's gait without the discriminator: pose error and swing (m), speed (m/s) and fall rate, as JSON.
 
     Args:
         checkpoint: a checkpoint of any of the scripts, for a MuJoCo environment

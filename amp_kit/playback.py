@@ -11,7 +11,7 @@ import torch
 import ppo_amp
 from amp_kit.envs import make_env
 from amp_kit.errors import KitError, trainer_errors
-from amp_kit.scoring import pose_error
+from amp_kit.scoring import pose_error, swing
 
 SETTLE_SECONDS = 1.0  # an episode starts at rest: this much of it is not yet a gait
 MAX_SECONDS, MAX_EPISODES = 3600, 10_000
@@ -90,6 +90,8 @@ def score_playback(playback: Playback, motions: tuple[str, ...]) -> dict[str, fl
         "speed": sum(distance_travelled(model, e.qpos) for e in episodes) * fps / sum(steps),
         "fall_rate": sum(e.fell for e in episodes) / len(episodes),
         "episodes": len(episodes),
+        "swing": float(np.average([swing(model, e.qpos) for e in episodes], weights=steps)),
+        "clip_swing": float(np.mean([swing(model, clip) for clip in clips])),
     }
 
 

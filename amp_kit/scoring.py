@@ -54,3 +54,8 @@ def pose_error(model: mujoco.MjModel, qpos: np.ndarray, clips: list[np.ndarray],
     size = max(1, min(round(fps), len(motion), *map(len, references)))
     starts = np.linspace(0, len(motion) - size, -(-len(motion) // size)).round().astype(int)
     return float(np.mean([min(warped_distance(motion[i : i + size], clip) for clip in references) for i in starts]))
+
+
+def swing(model: mujoco.MjModel, qpos: np.ndarray) -> float:
+    """In metres: how far the bodies stray from their mean places about the root. A shuffle has little of a walk's."""
+    return float(np.linalg.norm(body_positions(model, qpos).std(axis=0), axis=-1).mean())

@@ -22,6 +22,7 @@ def test_a_hand_written_env_goes_from_a_pickle_to_an_exported_policy(amp, capsys
     kit(["score", "--checkpoint", "run/latest.pt", "--episodes", "1", "--seconds", "3"])
     score = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert score["fall_rate"] == 0 and score["speed"] < 0.05 and score["pose_error"] > 0.01  # untrained, it stands
+    assert score["swing"] < score["clip_swing"] / 4
 
     (actions,) = onnxruntime.InferenceSession("dog.onnx").run(["actions"], {"obs": np.zeros((1, 27), np.float32)})
     assert actions.shape == (1, 8)

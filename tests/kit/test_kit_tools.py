@@ -20,7 +20,7 @@ from amp_kit.clip import save_clip
 from amp_kit.convert import convert_motion
 from amp_kit.errors import KitError
 from amp_kit.preview import find_problems
-from amp_kit.scoring import pose_error
+from amp_kit.scoring import pose_error, swing
 
 
 def test_pose_error_ignores_place_heading_and_a_pace_within_half_and_double():
@@ -39,6 +39,16 @@ def test_pose_error_is_the_mean_distance_to_the_nearest_clip():
     bent[:, PLANAR.joint("left_knee").qposadr[0]] = np.pi / 3  # moves one body of 15 by the shin's length
     assert pose_error(PLANAR, bent, [still[:10]], 30) == pytest.approx(0.40987 / 15)
     assert pose_error(PLANAR, bent, [still, bent], 30) == 0
+
+
+def test_swing_tells_a_shuffle_from_the_walk_whose_posture_it_has():
+    walk, joints = limp(), slice(7, None)
+    shuffle = walk.copy()
+    shuffle[:, joints] = walk[:, joints].mean(0) + 0.3 * (walk[:, joints] - walk[:, joints].mean(0))
+    assert 0.2 < swing(MODEL, shuffle) / swing(MODEL, walk) < 0.4
+    gliding = np.tile(walk[0], (30, 1))
+    gliding[:, 0] = np.arange(30)
+    assert swing(MODEL, gliding) == pytest.approx(0, abs=1e-9)
 
 
 def test_pose_error_ranks_real_motions():
