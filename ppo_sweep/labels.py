@@ -12,7 +12,7 @@ NOT_SETTINGS = {
 }
 # What a flag was worth to a run from before it existed, as in the scripts.
 FORMER = {"scale_lr": False, "env_wrappers": "{}", "reuse": 1, "kl_coef": 0.0, "adv_floor": 0.0}
-FORMER |= {"std_bonus": 0.0, "disc_frames": 2, "mirror": False, "best_by_style": False}
+FORMER |= {"std_bonus": 0.0, "disc_frames": 2, "mirror": False, "best_by_style": False, "smooth_coef": 0.0}
 
 
 def settings_of(args: dict[str, Any]) -> dict[str, str]:

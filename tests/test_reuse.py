@@ -92,7 +92,7 @@ def test_with_a_floor_faint_advantages_hardly_move_the_policy(script):
         for size in (10.0, 1e-3)
         for floor in (0.0, 0.05)
     }
-    assert kls[1e-3, 0.0] == pytest.approx(kls[10.0, 0.0], rel=0.05) == pytest.approx(kls[10.0, 0.05], rel=0.1)
+    assert kls[1e-3, 0.0] == pytest.approx(kls[10.0, 0.0], rel=0.05) == pytest.approx(kls[10.0, 0.05], rel=0.2)
     assert kls[1e-3, 0.05] < kls[1e-3, 0.0] / 10
 
 

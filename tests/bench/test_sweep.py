@@ -131,6 +131,9 @@ def busy_sweep():
 def test_the_runs_of_a_killed_sweep_save_and_stop(busy_sweep):
     busy_sweep.kill()
     wait_until(lambda: read_summary(folders()[0]).get("status") == "interrupted")
+    for lock in Path("out").glob("**/.lock"):  # a run writes its summary a moment before it exits
+        with filelock.FileLock(lock, timeout=60):
+            pass
     assert sweep.main(flags("--seeds", "2")) == 0
 
 
