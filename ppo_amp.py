@@ -186,7 +186,7 @@ def train(args: Args) -> dict[str, Any]:
                 if mirror:
                     batch = with_mirror_images(agent, batch, mirror)
                 set_learning_rates(optimizer, run.last_update, run.global_step, args)
-                metrics |= update(agent, optimizer, batch, args, run.last_update, rollout)
+                metrics |= update(agent, optimizer, batch, args, run.last_update, rollout, mirror)
                 agent.update_normalizers(rollout.obs)  # only now, so that the update's first ratio was 1
 
                 run.count_and_log(metrics | amp_metrics)
@@ -532,6 +532,7 @@ def update(
     args: Args,
     last: LastUpdate | None = None,
     rollout: Rollout | None = None,
+    mirror: "Mirror | None" = None,
 ) -> dict[str, float]:
     """Epochs of minibatch steps, until they run out or the policy has moved too far. --smooth-coef needs `rollout`."""
     scales, measured, stopped_at = lr_scales(agent, args), [], None
@@ -542,6 +543,9 @@ def update(
             if args.smooth_coef and rollout is not None:
                 jumps = roughness(agent, rollout)
                 loss, metrics["roughness"] = loss + args.smooth_coef * jumps, jumps.detach()
+            if mirror:
+                gaps = asymmetry(agent, batch.actor_obs[indices[:128]], mirror)
+                loss, metrics["asymmetry"] = loss + ASYMMETRY_COEF * gaps, gaps.detach()
             measured.append(metrics)
             approx_kl, kl = metrics["approx_kl"], metrics["mean_kl_divergence"]
             if args.target_kl is not None and approx_kl > args.target_kl:
@@ -754,6 +758,19 @@ def with_mirror_images(agent: Agent, batch: Batch, mirror: "Mirror") -> Batch:
         log_probs=gaussian_log_prob(actions, means, log_stds),
     )
     return Batch(*map(torch.cat, zip(batch, images, strict=True)))
+
+
+ASYMMETRY_COEF = 0.01
+
+
+def asymmetry(agent: Agent, actor_obs: Tensor, mirror: "Mirror") -> Tensor:
+    """The squared gap, in deviations, between the mean action at an image and the mirrored one (Yu et al., 2018).
+
+    Images move both sides alike, so nothing in them closes a gap. Without this it grows until the policy falls.
+    """
+    means, log_std = agent.policy(torch.cat([actor_obs, mirror.normalized("actor", actor_obs, agent.actor_norm)]))
+    here, there = means.chunk(2)
+    return ((mirror("action", here) - there) / log_std.detach().exp()).square().sum(-1).mean()
 
 
 # ====================================================== THE FOLD ======================================================

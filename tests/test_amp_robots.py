@@ -110,6 +110,7 @@ def test_a_run_with_longer_pairs_and_a_mirror_resumes_and_keeps_its_frames(amp):
     amp.train(**flags)
     amp.main(["--run-dir", "run", "--total-timesteps", "128"])
     assert saved()["num_updates"] == 4 and saved()["motion_prior"]["replay"].shape[1:] == (3, 35)
+    assert [value > 0 for _, value in curves()["losses/asymmetry"]] == [True] * 4
     assert "--disc-frames 3" in amp.refusal("--run-dir", "run", "--disc-frames", "2")
 
 
@@ -153,6 +154,21 @@ def test_with_mirror_images_a_lesson_for_one_side_is_learned_on_both(amp):
         return (mirror("action", agent.actor(obs)) - agent.actor(mirror("actor", obs))).square().mean()
 
     assert asymmetry(True) < asymmetry(False) / 2
+
+
+def test_with_a_mirror_a_lopsided_policy_is_drawn_back_to_symmetry(amp):
+    def gap(mirror_in_update):
+        args, envs, agent, _ = setting(amp, env_id=PLANAR, num_steps=64, update_epochs=20, kl_coef=0.0)
+        mirror, rollout = amp.Mirror(envs, args), amp.rollout(args, envs, agent)
+        agent.actor[-1].bias.data[:6] = 0.8
+        batch = amp.make_batch(agent, rollout, rollout.rewards, args)
+        both = amp.with_mirror_images(agent, batch._replace(advantages=0 * batch.advantages), mirror)
+        optimizer = torch.optim.Adam(amp.parameter_groups(agent), args.learning_rate)
+        amp.update(agent, optimizer, both, args, mirror=mirror if mirror_in_update else None)
+        obs = batch.actor_obs
+        return (mirror("action", agent.actor(obs)) - agent.actor(mirror("actor", obs))).square().mean()
+
+    assert gap(True) < gap(False) / 10
 
 
 def test_the_images_of_a_lopsided_policy_do_not_blow_up_its_update(amp):

@@ -19,7 +19,7 @@ EXCEPTIONS = {
         "moments": "averaged over ranks",
         "update": "the step is one compiled graph",
     },
-    "ppo_amp.py": EVERYWHERE | {"update": "--smooth-coef adds to the loss"},
+    "ppo_amp.py": EVERYWHERE | {"update": "--smooth-coef and --mirror add to the loss"},
 }
 PLUMBING = re.compile(r"^# -+ Plumbing: flags.*^Agent.act = .*?\n", re.MULTILINE | re.DOTALL)
 
