@@ -1,5 +1,8 @@
 """The vector env that a batched task subclasses. Shapes: N copies; nq positions, nv velocities, nu actuators."""
 
+import gc
+import os
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 from types import SimpleNamespace
@@ -14,6 +17,10 @@ from batched_mujoco.native import ContactForces, stop_profiler
 
 if TYPE_CHECKING:
     import mujoco
+
+if sys.platform != "win32":
+    # A fork must not collect its parent's garbage: freeing a batch joins threads that the fork lacks, and aborts it.
+    os.register_at_fork(after_in_child=gc.freeze)
 
 
 class BatchedEnv(gym.vector.VectorEnv):

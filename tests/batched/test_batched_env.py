@@ -1,5 +1,6 @@
 """The vector env itself: threads, forks, bad input, and the subclass that its page of the docs shows."""
 
+import gc
 import multiprocessing
 import re
 import subprocess
@@ -51,6 +52,18 @@ def test_a_forked_process_can_use_an_env_made_before_the_fork():
     assert ours.poll(60)
     np.testing.assert_array_equal(ours.recv(), play(env, seed=1))
     child.join()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_outlives_a_threaded_env_that_its_parent_threw_away():
+    cycle = [make("Hopper-v5", 2, num_threads=2)]
+    cycle.append(cycle)
+    gc.collect()  # which makes it old, so that only the child's full collection will find it
+    del cycle
+    child = multiprocessing.get_context("fork").Process(target=gc.collect, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 @pytest.mark.parametrize("env_id", ["HalfCheetah-v5", "InvertedPendulum-v5", "Humanoid-v5"])
