@@ -8,15 +8,15 @@
 """PPO for continuous control: the reference, in plain eager PyTorch.
 
     python ppo_continuous.py --env-id HalfCheetah-v5 --target-kl 0.02
-    python ppo_continuous.py --checkpoint runs/NAME/best.pt --evaluate --capture-video --export policy.onnx
+    python ppo_continuous.py --checkpoint runs/NAME/best.pt --evaluate
 
-Read `train`, then on down: envs, normalization, `Agent`, `collect_rollout`, `compute_gae`, `ppo_loss`, `update`, the
-learning rate and the metrics. That is all of PPO. Below the banner "THE FOLD" is plumbing, which you can skip.
+Read `train`, then on down, in the order of its loop. Copied alone, this file trains, logs, resumes and evaluates.
+Where `ppo_kit` is installed, it adds vector envs, check-ups, video and export. It never changes what is learned.
 
-Shapes: T steps, N envs, B = T * N samples, M samples in a minibatch, A actions, D observed numbers.
+Shapes: T steps, N envs, B samples in an update, M samples in a minibatch, A actions, D observed numbers.
 """
 
-import ast
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -25,7 +25,6 @@ import importlib.util
 import io
 import itertools
 import json
-import logging
 import math
 import operator
 import os
@@ -34,13 +33,11 @@ import re
 import shlex
 import signal
 import sys
-import threading
 import time
-import traceback
 import uuid
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -55,69 +52,80 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from tqdm import tqdm
 
+kit: Any = importlib.util.find_spec("ppo_kit") and importlib.import_module("ppo_kit")  # its parts load as they are used
+
 
 @dataclasses.dataclass
 class Args:
     """Train a policy with PPO. Intervals count updates, and an interval of 0 means never."""
 
-    exp_name: str = Path(__file__).stem  # the experiment's name, for the run folder and W&B
+    # Everyday
+    env_id: str = "HalfCheetah-v5"  # a Gymnasium id, or module:Env-v0 for your own
+    total_timesteps: int = 1_000_000  # the budget in env steps, rounded down to whole updates
     seed: int = 1  # seeds the weights, the noise and every env
-    cuda: bool = True  # use a GPU if there is one
-    torch_deterministic: bool = True  # ask cuDNN for deterministic kernels
-    run_dir: str | None = None  # where output goes (default: a new folder in runs/); a run found there is resumed
-    save_model: bool = True  # write checkpoints
-    save_interval: int = 50  # updates between checkpoints
-    keep_checkpoints: bool = False  # also keep each of those as update_N.pt
+    target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
+    run_dir: str | None = None  # where output goes (None: a new folder in runs/); a run found there is resumed
     checkpoint: str | None = None  # start from this file; its saved flags become the defaults
     evaluate: bool = False  # do not train: evaluate --checkpoint and print the result as JSON
-    export: str | None = None  # write the policy to this ONNX file at the end
-    eval_interval: int = 200  # updates between evaluations
-    eval_episodes: int = 10  # episodes in an evaluation; 0 turns evaluation off
     capture_video: bool = False  # film evaluation episodes into videos/
+    export: str | None = None  # write the policy to this ONNX file at the end
     track: bool = False  # log to Weights & Biases too
-    wandb_project_name: str = "ppo"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team
-    wandb_group: str | None = None  # the W&B group
 
-    env_id: str = "HalfCheetah-v5"  # a Gymnasium id, or module:Env-v0 for your own
+    # The env
     env_kwargs: str = "{}"  # a JSON object for the env's constructor
+    env_wrappers: str = "{}"  # a JSON object of wrappers and their arguments: Gymnasium's by name, or module:Wrapper
     num_envs: int = 16  # parallel envs (N)
     actor_obs: tuple[str, ...] = ()  # the observation keys that the actor sees, dots for nesting
     critic_obs: tuple[str, ...] = ()  # the observation keys that the critic sees
     norm_obs: bool = True  # normalize observations by their running mean and deviation
     norm_reward: bool = True  # scale rewards by the running deviation of the discounted return
 
-    total_timesteps: int = 1_000_000  # the budget in env steps, rounded down to whole updates
-    num_steps: int = 128  # steps per env in a rollout (T)
-    num_minibatches: int = 16  # minibatches in an epoch
-    update_epochs: int = 3  # passes over an update's samples
-    learning_rate: float = 3e-3  # Adam's learning rate at the start
-    anneal_lr: bool = True  # decay the learning rate and --desired-kl linearly to zero
-    desired_kl: float | None = 0.03  # adapt the actor's rate instead, so that an update moves the policy by this KL
-    scale_lr: bool = True  # let the actor's layers with many inputs or few outputs learn more slowly
-    target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
-    gamma: float = 0.995  # the discount
-    gae_lambda: float = 0.92  # the decay of GAE's trace
-    clip_coef: float = 0.2  # how far the probability ratio may move from 1
-    clip_vloss: bool = False  # clip the value's change by --clip-coef too
-    norm_adv: bool = True  # standardize the advantages of each minibatch
-    ent_coef: float = 0.0  # weight of the entropy bonus
-    vf_coef: float = 0.5  # weight of the value loss
-    bound_coef: float = 0.01  # weight of the penalty on action means outside the bounds
-    max_grad_norm: float = 0.5  # gradients are scaled down to this norm
+    # The networks
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths, of actor and critic alike
     activation: Literal["tanh", "relu", "elu", "silu", "rms-elu"] = "rms-elu"  # the hidden layers' nonlinearity
     init_std: float = 0.4  # the policy's deviation at the start, where the action bounds are -1 and 1
 
-    env_wrappers: str = "{}"  # a JSON object of wrappers and their arguments: Gymnasium's by name, or module:Wrapper
+    # PPO
+    num_steps: int = 128  # steps per env in a rollout (T)
+    reuse: int | None = None  # rollouts that an update learns from (None: 4, or as many as fit in 32,768 samples)
+    num_minibatches: int = 16  # minibatches in an epoch
+    update_epochs: int = 3  # passes over an update's samples
+    gamma: float = 0.995  # the discount
+    gae_lambda: float = 0.92  # the decay of GAE's trace
+    norm_adv: bool = True  # standardize the advantages of each minibatch
+    adv_floor: float = 0.05  # added to the advantages' deviation, so that --norm-adv does not blow up mere noise
+    clip_coef: float = 0.2  # how far the probability ratio may move from 1
+    clip_vloss: bool = False  # clip the value's change by --clip-coef too
+    vf_coef: float = 0.5  # weight of the value loss
+    ent_coef: float = 0.0  # weight of the entropy bonus
+    std_bonus: float = 0.01  # weight of a bonus for the mean log-deviation: --ent-coef, over the number of actions
+    kl_coef: float = 0.5  # weight of the exact KL in the loss
+    bound_coef: float = 0.01  # weight of the penalty on action means outside the bounds
+    max_grad_norm: float = 0.5  # gradients are scaled down to this norm
+
+    # The learning rate
+    learning_rate: float = 3e-3  # Adam's learning rate at the start
+    anneal_lr: bool = True  # decay the learning rate and --desired-kl linearly to zero
+    desired_kl: float | None = 0.03  # adapt the actor's rate instead, so that an update moves the policy by this KL
+    scale_lr: bool = True  # let the actor's layers with many inputs or few outputs learn more slowly
+
+    # Evaluation
+    eval_interval: int = 200  # updates between evaluations
+    eval_episodes: int = 10  # episodes in an evaluation; 0 turns evaluation off
     eval_sample: bool = False  # evaluate with sampled actions, not the mean
     watch: bool = False  # with --evaluate: show one env in a window, at real speed
-    check: bool = False  # only check the flags and the env, and write nothing
 
-    reuse: int | None = None  # rollouts that an update learns from (None: 4, or as many as fit in 32,768 samples)
-    kl_coef: float = 0.5  # weight of the exact KL in the loss
-    adv_floor: float = 0.05  # added to the advantages' deviation, so that --norm-adv does not blow up mere noise
-    std_bonus: float = 0.01  # weight of a bonus for the mean log-deviation: --ent-coef, over the number of actions
+    # The run
+    exp_name: str = Path(__file__).stem  # the experiment's name, for the run folder and W&B
+    cuda: bool = True  # use a GPU if there is one
+    torch_deterministic: bool = True  # ask cuDNN for deterministic kernels
+    save_model: bool = True  # write checkpoints
+    save_interval: int = 50  # updates between checkpoints
+    keep_checkpoints: bool = False  # also keep each of those as update_N.pt
+    check: bool = False  # only check the flags and the env, and write nothing
+    wandb_project_name: str = "ppo"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+    wandb_group: str | None = None  # the W&B group
 
     @property
     def batch_size(self) -> int:
@@ -133,66 +141,159 @@ def train(args: Args) -> dict[str, Any]:
     check_args(args)
     device = set_up_torch(args)
     with contextlib.closing(make_envs(args, args.num_envs)) as envs:
-        _check_env(envs, args)
         agent = Agent(envs.layout, envs.action_space, args).to(device)
-        optimizer = torch.optim.Adam(parameter_groups(agent), args.learning_rate, eps=1e-5, fused=True)
+        optimizer = torch.optim.Adam(parameter_groups(agent), lr=args.learning_rate, eps=1e-5, fused=True)
         scale_rewards = RewardScaler(args.gamma, args.norm_reward).to(device)
-        parts = {"agent": agent, "optimizer": optimizer, "reward_scaler": scale_rewards}  # saved, and resumed
+        parts = dict(agent=agent, optimizer=optimizer, reward_scaler=scale_rewards)  # saved, and resumed
 
-        with _open_run(args, parts, envs) as run:
+        with open_run(args, parts, envs) as run:
             envs.reset(derive_seed(args.seed, 0, run.num_updates))
             episodes, primed = Episodes(), run.num_updates > 0
-            recent: list[Rollout] = []
+            recent: collections.deque[Rollout] = collections.deque(maxlen=args.num_rollouts)
             while run.has_budget:
-                with run.collecting():  # a signal or an error in here finds the learner whole, and saves it
-                    rollout = collect_rollout(agent, envs, draw_noise(agent, args.num_steps, args.num_envs))
-                    run.check(rollout)
-                metrics = rollout_metrics(rollout, episodes, envs)
-                rewards = scale_rewards(rollout.rewards, rollout.done)
+                rollout = collect_rollout(agent, envs, draw_noise(agent, args.num_steps, envs.num_envs))
+                run.end_rollout(rollout)
+                metrics = rollout_metrics(rollout, episodes.finished(rollout), envs)
+                rollout = rollout._replace(rewards=scale_rewards(rollout.rewards, rollout.done))
                 if not primed:  # the very first rollout only fills the normalizers
                     agent.update_normalizers(rollout.obs)
                     primed = True
                     continue
 
-                batch = batch_with_reuse(agent, rollout, rewards, recent, args)
-                set_learning_rates(optimizer, run.last_update, run.global_step, args)
-                metrics |= update(agent, optimizer, batch, args, run.last_update)
+                recent.extend([rollout] * (1 if recent else args.num_rollouts))  # the first stands in for any missing
+                batch = make_batch(agent, recent, args)
+                set_learning_rates(optimizer, run.last_move, run.global_step, args)
+                measured, move = update(agent, optimizer, batch, args)
                 agent.update_normalizers(rollout.obs)  # only now, so that the update's first ratio was 1
 
-                run.count_and_log(metrics)
-                run.evaluate_if_due()
-                run.save_if_due()
+                run.end_update(move, metrics | update_metrics(measured, batch, optimizer, args))
+                if run.is_due(args.save_interval):
+                    run.save()
+                if run.is_due(args.eval_interval) and run.has_budget:
+                    run.keep_if_best(evaluate(agent, args, run.env_state))
+            if not run.finished:
+                run.keep_if_best(evaluate(agent, args, run.env_state))
     return run.summary
 
 
-# ------------------------------------------ Envs, normalization and networks ------------------------------------------
+# -------------------------------------------------------- Envs --------------------------------------------------------
 
 
 def make_envs(args: Args, num_envs: int, **extra: Any) -> "Envs":
-    """N envs as one, with `obs` (N, D) and `step(actions) -> Step`. `extra` goes to the form that renders."""
-    if not extra and (envs := make_vector_envs(args, num_envs)):
-        return envs
-    return make_single_envs(args, num_envs, **extra)
+    """N envs as one. `extra` goes to each env's constructor, as `render_mode` does for a video."""
+    wrappers = kit.wrappers.named_by(args) if kit else []  # add your own here, as functions from an env to an env
+    if kit and (vector := kit.simulators.make(globals(), args, num_envs, wrappers, extra)):
+        return vector  # a natively vectorized env, with the methods of Envs
+    make, kwargs = kit.registry.make if kit else gym.make, json.loads(args.env_kwargs) | extra
+    envs = [make(args.env_id, disable_env_checker=True, **kwargs) for _ in range(num_envs)]
+    for wrap in wrappers:
+        envs = [wrap(env) for env in envs]
+    return Envs(envs, Layout(envs[0].observation_space, args))
 
 
-class Step(NamedTuple):
-    """A real transition of every env, never a reset step. Afterwards `envs.obs` is what to act on next."""
+class Envs:
+    """Ordinary envs, stepped in turn. One that ends is reset within that step, so every transition is real."""
 
-    final_obs: Tensor  # (N, D) where the action led, before any reset
-    reward: Tensor  # (N,)
-    terminated: Tensor  # (N,)
-    truncated: Tensor  # (N,)
-    success: Tensor  # (N,) NaN where the env does not say
+    def __init__(self, envs: list[Any], layout: "Layout") -> None:
+        self.envs, self.layout, self.num_envs, self.action_space = envs, layout, len(envs), envs[0].action_space
+        self.log: dict[str, list[float]] = collections.defaultdict(list)  # the numbers in info["log"]
 
+    def reset(self, seed: int) -> None:
+        rows = np.empty((self.num_envs, len(self.layout.keys)), np.float32)
+        for i, env in enumerate(self.envs):
+            obs, _ = env.reset(seed=seed + i)
+            self.layout.write(rows[i], obs)
+        self.obs, self.in_torch = torch.from_numpy(rows), isinstance(tree_leaves(obs)[0], Tensor)
+
+    def step(self, actions: Any) -> dict[str, Tensor]:
+        """Some fields of a Rollout. Afterwards, `obs` is what to act on next."""
+        final_obs, next_obs = np.empty((2, *self.obs.shape), np.float32)
+        rewards, (terminated, truncated) = np.empty(self.num_envs, np.float32), np.empty((2, self.num_envs), bool)
+        actions = actions.cpu() if self.in_torch else actions.cpu().numpy().astype(self.action_space.dtype)
+        self.infos = []
+        for i, (env, action) in enumerate(zip(self.envs, actions, strict=True)):
+            obs, rewards[i : i + 1], terminated[i], truncated[i], info = env.step(action)  # a reward may be of (1,)
+            self.layout.write(final_obs[i], obs)
+            self.infos.append(dict(info))
+            for key, value in info["log"].items() if isinstance(info.get("log"), dict) else ():
+                with contextlib.suppress(TypeError, ValueError):  # it is no number
+                    self.log[key] += np.ravel(value).astype(float).tolist()
+        next_obs[:] = final_obs
+        for i in np.flatnonzero(terminated | truncated).tolist():
+            self.layout.write(next_obs[i], self.envs[i].reset()[0])
+        self.obs = torch.from_numpy(next_obs)
+        step = dict(final_obs=final_obs, rewards=rewards, terminated=terminated, truncated=truncated)
+        return {name: torch.from_numpy(x) for name, x in step.items()}
+
+    def info(self, key: str, synonym: str | None = None) -> Tensor:
+        """(N,) a number from the last step's `info`, or NaN where an env gave none."""
+        values = [info.get(key, info.get(synonym or key, math.nan)) for info in self.infos]
+        return torch.from_numpy(np.array(values, np.float32))
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+def leaves(space: gym.Space, path: tuple = ()) -> dict[str, tuple[tuple, gym.Space]]:
+    """Dotted key -> (path, space) for each array in an observation. A bare array has the key "obs"."""
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return {".".join(map(str, path)) or "obs": (path, space)}
+    keys: Any = sorted(space.keys()) if isinstance(space, gym.spaces.Dict) else range(len(space))
+    return {name: leaf for key in keys for name, leaf in leaves(space[key], (*path, key)).items()}
+
+
+class Layout:
+    """Flattens an observation into one row. Actor and critic see the keys that flags name, or a usual pair, or all."""
+
+    USUAL_PAIRS = [("policy", "critic"), ("actor", "critic"), ("state", "privileged_state")]
+
+    def __init__(self, space: gym.Space, args: Args) -> None:
+        self.leaves = leaves(space)
+        self.keys: list[str] = []  # the key of each column
+        self.parts: list[tuple[tuple, gym.Space, slice]] = []  # each array's path, space and columns
+        self.groups: dict[str, dict[str, int]] = {}  # each group's keys and their sizes
+        self.columns: dict[str, slice] = {}
+        for name in (*args.actor_obs, *args.critic_obs):
+            require(self.under(name), f"{args.env_id} has no observation '{name}'. It has: {', '.join(self.leaves)}.")
+        actor, critic = next((pair for pair in self.USUAL_PAIRS if all(map(self.under, pair))), ("", ""))
+        self.add_group("actor", self.under(*args.actor_obs) or self.under(actor) or list(self.leaves))
+        self.add_group("critic", self.under(*args.critic_obs) or self.under(critic) or list(self.leaves))
+
+    def under(self, *names: str) -> list[str]:
+        return [key for key in self.leaves if any(f"{key}.".startswith(f"{name}.") for name in names)]
+
+    def add_group(self, group: str, keys: list[str]) -> None:
+        if keys == list(self.groups.get("actor", ())):
+            self.groups[group], self.columns[group] = self.groups["actor"], self.columns["actor"]
+            return
+        start = len(self.keys)
+        for key in keys:
+            path, leaf = self.leaves[key]
+            is_state = leaf.shape is not None and len(leaf.shape) + (leaf.dtype == np.uint8) < 3
+            require(is_state, f"Observation '{key}' is an image or has no fixed shape. Name others with --actor-obs.")
+            self.parts.append((path, leaf, slice(len(self.keys), len(self.keys) + gym.spaces.flatdim(leaf))))
+            self.keys += [key] * gym.spaces.flatdim(leaf)
+        self.groups[group] = dict(collections.Counter(self.keys[start:]))
+        self.columns[group] = slice(start, len(self.keys))
+
+    def write(self, row: np.ndarray, obs: Any) -> None:
+        """Copy one env's observation into `row`. Discrete parts become one-hot."""
+        for path, leaf, columns in self.parts:
+            value = functools.reduce(operator.getitem, path, obs)
+            flat = np.asarray(value).ravel() if type(leaf) is gym.spaces.Box else gym.spaces.flatten(leaf, value)
+            if len(flat) != (size := columns.stop - columns.start):  # NumPy would broadcast it
+                raise UserError(f"Observation '{self.keys[columns.start]}' has size {len(flat)}, and its space {size}.")
+            row[columns] = flat
+
+    def select(self, obs: Tensor, group: str) -> Tensor:
+        return obs[..., self.columns[group]]
+
+
+# --------------------------------------------------- Normalization ----------------------------------------------------
 
 CLIP = 10.0  # normalized observations and scaled rewards stay within this
-MIN_STD, MAX_STD = 1e-4, 10.0  # the policy's deviation stays within these, whatever the entropy bonus wants
-
-
-def moments(x: Tensor) -> tuple[int, Tensor, Tensor]:
-    """Count, mean and variance of the rows of x."""
-    mean = x.mean(0)
-    return len(x), mean, (x - mean).square().mean(0)
+SPIKE = 100  # a value is a simulator's accident if it is this many times as far out as anything usual
 
 
 class RunningNorm(nn.Module):
@@ -218,10 +319,20 @@ class RunningNorm(nn.Module):
         return ((x - self.mean) * self.scale()).clamp(-CLIP, CLIP) if self.enabled else x
 
     def without_spikes(self, x: Tensor) -> Tensor:
-        return _without_spikes(x, least=(_SPIKE / self.scale()).clamp(min=self.least_spike))
+        """x (T, N, D), with its median in place of each spike. What happens in one step of eight is no accident."""
+        least = (SPIKE / self.scale()).clamp(min=self.least_spike)
+        steps = x.reshape(len(x), -1, len(least)) if len(x) >= 4 else x.reshape(-1, 1, len(least))
+        if x.is_cpu and (steps.amax((0, 1)) - steps.amin((0, 1)) <= least).all():  # as nearly always
+            return x
+        median = steps.mean(1).median(0).values
+        gaps = (steps - median).abs()
+        usual = gaps.amax(1).kthvalue(len(steps) - (len(steps) + 4) // 8, dim=0).values
+        return torch.where(gaps > torch.maximum(SPIKE * usual, least), median, steps).reshape(x.shape)
 
     def update(self, x: Tensor) -> None:
-        count, mean, var = moments(self.without_spikes(x).reshape(-1, len(self.mean)))
+        rows = self.without_spikes(x).reshape(-1, len(self.mean))
+        count, mean = len(rows), rows.mean(0)
+        var = (rows - mean).square().mean(0)
         self.count += count
         share, delta = count / self.count, mean - self.mean  # Chan's formula for merging two samples
         self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * delta.square())
@@ -241,15 +352,20 @@ class RewardScaler(nn.Module):
 
     def __init__(self, gamma: float, enabled: bool = True) -> None:
         super().__init__()
-        self.gamma, self.norm = gamma, RunningNorm(1, enabled, least_spike=_LARGEST_BONUS)
+        self.gamma, self.norm = gamma, RunningNorm(1, enabled, least_spike=1000)  # a smaller bonus is taken as meant
         self.carry: Tensor | float = 0.0
 
     def forward(self, rewards: Tensor, done: Tensor) -> Tensor:
         if not self.norm.enabled:
             return rewards
-        self.returns, self.carry = running_sum(self.norm.without_spikes(rewards), done, self.carry, self.gamma)
-        self.norm.update(self.returns)
+        returns, self.carry = running_sum(self.norm.without_spikes(rewards), done, self.carry, self.gamma)
+        self.norm.update(returns)
         return (rewards * (self.norm.var + 1e-8).rsqrt()).clamp(-CLIP, CLIP)
+
+
+# ------------------------------------------------------ Networks ------------------------------------------------------
+
+MIN_STD, MAX_STD = 1e-4, 10.0  # the policy's deviation stays within these, whatever the entropy bonus wants
 
 
 class RmsElu(nn.Module):
@@ -270,20 +386,32 @@ def mlp(sizes: Sequence[int], activation: str, last_gain: float) -> nn.Sequentia
     return nn.Sequential(*layers[:-1])
 
 
+class ActionMap(nn.Module):
+    """From the policy's [-1, 1] to the env's bounds, clipped. Unbounded dimensions pass through."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        is_box = isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
+        require(is_box, f"The env has {space} actions. Choose an --env-id with continuous Box actions.")
+        exact_low, exact_high = torch.tensor(space.low).flatten(), torch.tensor(space.high).flatten()
+        low, high = exact_low.float(), exact_high.float()  # where float32 rounds a bound outward, step back in
+        self.low = nn.Buffer(low.where(low >= exact_low, low.nextafter(high)), persistent=False)
+        self.high = nn.Buffer(high.where(high <= exact_high, high.nextafter(low)), persistent=False)
+        self.bounded = nn.Buffer(self.high - self.low < 1e9, persistent=False)  # a huge number means "no bound"
+        self.center = nn.Buffer(torch.where(self.bounded, (self.high + self.low) / 2, 0), persistent=False)
+        self.scale = nn.Buffer(torch.where(self.bounded, (self.high - self.low) / 2, 1), persistent=False)
+        self.shape = space.shape
+
+    def forward(self, actions: Tensor) -> Tensor:
+        return torch.addcmul(self.center, self.scale, actions).clamp(self.low, self.high).view(-1, *self.shape)
+
+
 class Agent(nn.Module):
     """A Gaussian actor and a critic, each with its own normalizer. Calling it gives the deployed policy."""
 
-    center: Tensor  # (A,) like the next three: the env's actions are center + scale * ours, within low and high
-    scale: Tensor
-    low: Tensor
-    high: Tensor
-    bounded: Tensor  # (A,) 1 where the env has bounds
-
-    def __init__(self, layout: "Layout", action_space: Any, args: Args) -> None:
+    def __init__(self, layout: Layout, action_space: Any, args: Args) -> None:
         super().__init__()
-        self.layout, self.action_space, self.action_shape = layout, action_space, action_space.shape
-        for name, value in _box_bounds(action_space, args).items():
-            self.register_buffer(name, value, persistent=False)
+        self.layout, self.action_space, self.to_env = layout, action_space, ActionMap(action_space)
         self.num_actions = gym.spaces.flatdim(action_space)
         actor_size, critic_size = (sum(layout.groups[group].values()) for group in ("actor", "critic"))
         self.actor_norm = RunningNorm(actor_size, args.norm_obs)
@@ -296,19 +424,20 @@ class Agent(nn.Module):
         """The mean and the log-deviation of the actions, for normalized observations."""
         return self.actor(actor_obs), self.log_std
 
-    def to_env(self, actions: Tensor) -> Tensor:
-        """From [-1, 1] to the env's bounds, clipped. Unbounded dimensions pass through."""
-        return torch.addcmul(self.center, self.scale, actions).clamp(self.low, self.high).view(-1, *self.action_shape)
+    def value(self, critic_obs: Tensor) -> Tensor:
+        return self.critic(critic_obs).squeeze(-1)
 
     def forward(self, obs: Tensor) -> Tensor:
+        """The env's action, for the actor's raw observations."""
         mean, _ = self.policy(self.actor_norm(obs))
         return self.to_env(mean)
 
     def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-        """The env's action, then the sample that it was clipped from and that sample's distribution."""
+        """The env's action, the sample that it was clipped from, and that sample's log-probability."""
         mean, log_std = self.policy(self.actor_norm(self.layout.select(obs, "actor")))
-        action = mean + noise * log_std.exp()
-        return self.to_env(action.nan_to_num()), action, mean, log_std.expand_as(mean)  # a NaN is ours to report
+        actions = mean + noise * log_std.exp()
+        env_actions = self.to_env(actions.nan_to_num())  # a NaN is ours to report, and not the env's
+        return env_actions, actions, gaussian_log_prob(actions, mean, log_std)
 
     def set_std(self, std: float) -> None:
         self.log_std.data.fill_(math.log(std))
@@ -334,13 +463,12 @@ def gaussian_kl(mean_old: Tensor, log_std_old: Tensor, mean: Tensor, log_std: Te
 class Rollout(NamedTuple):
     obs: Tensor  # (T, N, D) raw, with the columns of every group
     actions: Tensor  # (T, N, A) as sampled, before mapping and clipping
-    means: Tensor  # (T, N, A)
-    log_stds: Tensor  # (T, N, A)
-    final_obs: Tensor  # (T, N, D); this and the rest as in Step
-    rewards: Tensor
+    log_probs: Tensor  # (T, N) under the policy that took them
+    final_obs: Tensor  # (T, N, D) where each action led, before any reset
+    rewards: Tensor  # (T, N) like the rest
     terminated: Tensor
     truncated: Tensor
-    success: Tensor
+    success: Tensor  # NaN where the env does not say
 
     @property
     def done(self) -> Tensor:
@@ -348,43 +476,32 @@ class Rollout(NamedTuple):
 
 
 def draw_noise(agent: Agent, num_steps: int, num_envs: int) -> Tensor:
-    return torch.randn(num_steps, num_envs, agent.num_actions, device=_device(agent))
+    return torch.randn(num_steps, num_envs, agent.num_actions, device=agent.actor_norm.mean.device)
 
 
 @torch.no_grad()
-def collect_rollout(agent: Agent, envs: "Envs", noise: Tensor, act: Callable | None = None) -> Rollout:
-    """One step for each row of `noise` (T, N, A). Values and log-probabilities wait, to be computed all at once."""
-    sample, steps = _sampler(agent, act) if act else agent.sample, []
+def collect_rollout(agent: Agent, envs: Envs, noise: Tensor) -> Rollout:
+    """One step for each row of `noise` (T, N, A). Values wait, to be computed all at once."""
+    steps = []
     for noise_t in noise:
         obs = envs.obs.to(noise.device)
-        env_action, action, mean, log_std = sample(obs, noise_t)
-        step = envs.step(env_action)._asdict()
-        steps.append(Rollout(obs=obs, actions=action, means=mean, log_stds=log_std, rewards=step.pop("reward"), **step))
+        env_actions, actions, log_probs = agent.sample(obs, noise_t)
+        step = envs.step(env_actions) | dict(success=envs.info("success", "is_success"))
+        steps.append(Rollout(obs=obs, actions=actions, log_probs=log_probs, **step))
     return Rollout(*(torch.stack(column).to(noise.device) for column in zip(*steps, strict=True)))
 
 
-def compute_gae(
-    rewards: Tensor,
-    values: Tensor,
-    next_values: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
-    gamma: float,
-    gae_lambda: float,
-    cuts: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Advantages and returns, all (T, N). `next_values` are those of the observations before any reset.
+def compute_gae(rollout: Rollout, values: Tensor, next_values: Tensor, traces: Tensor, args: Args) -> Tensor:
+    """Advantages, (T, N). `traces`, from 0 to 1, say how much of each step's goes back to the step before.
 
     A timeout is not the end of the world, so only termination drops the next value. Either one cuts the trace.
-    `cuts`, from 0 to 1, say how much of each step's advantage goes into returns and earlier steps, as in V-trace.
     """
-    cuts = torch.ones_like(values) if cuts is None else cuts
-    deltas = rewards + gamma * torch.where(terminated.bool(), 0, next_values) - values
-    decays = gamma * gae_lambda * ~(terminated.bool() | truncated.bool()) * cuts.roll(-1, 0)
-    advantages, following = torch.empty_like(deltas), torch.zeros_like(deltas[0])
-    for t in reversed(range(len(deltas))):
-        advantages[t] = following = torch.addcmul(deltas[t], decays[t], following)  # delta_t + decay_t * A_{t+1}
-    return advantages, cuts * advantages + values
+    deltas = rollout.rewards + args.gamma * torch.where(rollout.terminated, 0, next_values) - values
+    decays = args.gamma * args.gae_lambda * ~rollout.done * traces.roll(-1, 0)
+    advantages = [torch.zeros_like(deltas[0])]
+    for delta, decay in zip(deltas.flip(0), decays.flip(0), strict=True):
+        advantages.append(torch.addcmul(delta, decay, advantages[-1]))  # A_t = delta_t + decay_t * A_{t+1}
+    return torch.stack(advantages[1:]).flip(0)
 
 
 class Batch(NamedTuple):
@@ -393,7 +510,7 @@ class Batch(NamedTuple):
     actor_obs: Tensor
     critic_obs: Tensor
     actions: Tensor
-    means: Tensor
+    means: Tensor  # this and the next three are of the networks as the update begins
     log_stds: Tensor
     log_probs: Tensor
     values: Tensor
@@ -402,52 +519,33 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def make_batch(agent: Agent, rollout: Rollout, rewards: Tensor, args: Args, rho: Tensor | None = None) -> Batch:
-    """`rho` (T, N) is how much likelier each action is now than it was when it was taken."""
-    rho = torch.ones_like(rewards) if rho is None else rho
+def make_batch(agent: Agent, recent: Sequence[Rollout], args: Args) -> Batch:
+    """The recent rollouts, corrected to the present policy as in V-trace (Queeney et al., 2021), so that the ratio,
+    the clip and the KL measure this update's move alone. With one rollout rho is 1, and this is textbook PPO."""
+    rollout = Rollout(*(torch.cat(column, dim=1) for column in zip(*recent, strict=True)))  # as if of more envs
+    actor_obs = agent.actor_norm(agent.layout.select(rollout.obs, "actor"))
+    means, log_stds = agent.policy(actor_obs)
+    log_probs = gaussian_log_prob(rollout.actions, means, log_stds)
+    rho = (log_probs - rollout.log_probs).exp()  # how much likelier each action is now
+
     critic_obs = agent.critic_norm(agent.layout.select(rollout.obs, "critic"))
-    values = agent.critic(critic_obs).squeeze(-1)
-    next_values, unseen = values.roll(-1, 0), rollout.done.clone()  # the next row's, unless a reset is between
+    values = agent.value(critic_obs)
+    next_values, unseen = values.roll(-1, 0), rollout.done  # the next row's, unless a reset is between
     unseen[-1] = True  # or the rollout's end
-    final_obs = agent.critic_norm(agent.layout.select(rollout.final_obs[unseen], "critic"))
-    next_values[unseen] = agent.critic(final_obs).squeeze(-1)
-    advantages, returns = compute_gae(
-        rewards,
-        values,
-        next_values,
-        rollout.terminated,
-        rollout.truncated,
-        args.gamma,
-        args.gae_lambda,
-        rho.clamp(max=1),
-    )
+    next_values[unseen] = agent.value(agent.critic_norm(agent.layout.select(rollout.final_obs[unseen], "critic")))
+    advantages = compute_gae(rollout, values, next_values, rho.clamp(max=1), args)
     batch = Batch(
-        actor_obs=agent.actor_norm(agent.layout.select(rollout.obs, "actor")),
+        actor_obs=actor_obs,
         critic_obs=critic_obs,
         actions=rollout.actions,
-        means=rollout.means,
-        log_stds=rollout.log_stds,
-        log_probs=gaussian_log_prob(rollout.actions, rollout.means, rollout.log_stds),
+        means=means,
+        log_stds=log_stds.expand_as(means).clone(),
+        log_probs=log_probs,
         values=values,
         advantages=rho.clamp(max=2) * advantages,
-        returns=returns,
+        returns=values + rho.clamp(max=1) * advantages,
     )
     return Batch(*(x.flatten(0, 1) for x in batch))  # (T, N, ...) -> (B, ...)
-
-
-@torch.no_grad()
-def batch_with_reuse(agent: Agent, rollout: Rollout, rewards: Tensor, recent: list[Rollout], args: Args) -> Batch:
-    """A batch of this rollout and the `recent` ones, which it joins (Queeney et al., 2021). All are presented as the
-    present policy's, so the ratio, the clip and the KL measure this update's move alone."""
-    if args.num_rollouts == 1:
-        return make_batch(agent, rollout, rewards, args)
-    recent.append(rollout._replace(rewards=rewards))
-    recent[:] = (recent[:1] * args.num_rollouts + recent)[-args.num_rollouts :]  # the first stands in for any missing
-    old = Rollout(*(torch.cat(column, dim=1) for column in zip(*recent, strict=True)))  # side by side, as more envs
-    means, log_stds = agent.policy(agent.actor_norm(agent.layout.select(old.obs, "actor")))
-    log_rho = gaussian_log_prob(old.actions, means, log_stds) - gaussian_log_prob(old.actions, old.means, old.log_stds)
-    now = old._replace(means=means, log_stds=log_stds.expand_as(means).clone())
-    return make_batch(agent, now, old.rewards, args, log_rho.exp())
 
 
 # -------------------------------------------------- Loss and update ---------------------------------------------------
@@ -456,16 +554,15 @@ def batch_with_reuse(agent: Agent, rollout: Rollout, rewards: Tensor, recent: li
 def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss of one minibatch, and what was measured on it. All of that is logged under losses/."""
     mean, log_std = agent.policy(batch.actor_obs)
-    values = agent.critic(batch.critic_obs).squeeze(-1)
     log_ratio = gaussian_log_prob(batch.actions, mean, log_std) - batch.log_probs
     ratio = log_ratio.exp()
-
     advantages = batch.advantages
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std() + args.adv_floor + 1e-8)
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -torch.min(advantages * ratio, advantages * clipped_ratio).mean()
 
+    values = agent.value(batch.critic_obs)
     value_error = (values - batch.returns).square()
     if args.clip_vloss:
         clipped_values = values.clamp(batch.values - args.clip_coef, batch.values + args.clip_coef)
@@ -473,52 +570,49 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     value_loss = 0.5 * value_error.mean()
 
     entropy = (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1).mean()
+    kl = gaussian_kl(batch.means, batch.log_stds, mean, log_std).mean()
     # Far outside the bounds every sample clips to the same action, and nothing else would bring the mean back.
-    bound_loss = (agent.bounded * (mean.abs() - 1).relu().square()).sum(-1).mean()
-    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy + args.bound_coef * bound_loss
-    kl = gaussian_kl(batch.means, batch.log_stds, mean, log_std).mean()  # the learning rate follows this too
-    loss = loss + args.kl_coef * kl - args.std_bonus * log_std.mean()
+    bound_loss = (agent.to_env.bounded * (mean.abs() - 1).relu().square()).sum(-1).mean()
+    loss = policy_loss + args.vf_coef * value_loss + args.kl_coef * kl + args.bound_coef * bound_loss
+    loss = loss - (args.ent_coef + args.std_bonus / agent.num_actions) * entropy
 
-    with torch.no_grad():
-        approx_kl = (ratio - 1 - log_ratio).mean()  # `update` stops on this one
-        logged = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy, bound_loss=bound_loss)
-        logged |= dict(old_approx_kl=-log_ratio.mean(), clipfrac=(ratio != clipped_ratio).float().mean())
-    return loss, {name: x.detach() for name, x in (dict(approx_kl=approx_kl, mean_kl_divergence=kl) | logged).items()}
-
-
-@dataclasses.dataclass
-class LastUpdate:
-    """What `update` leaves for the next learning rate to follow."""
-
-    kl: float | None = None  # the exact KL at the last minibatch
-    stopped_at: float | None = None  # the share of the epochs that was done when --target-kl stopped them
-    mostly_rejected: bool = False  # whether most gradients were not finite
+    metrics = dict(
+        policy_loss=policy_loss,
+        value_loss=value_loss,
+        entropy=entropy,
+        bound_loss=bound_loss,
+        mean_kl_divergence=kl,  # the learning rate follows this one
+        approx_kl=(ratio - 1 - log_ratio).mean(),  # and --target-kl this one
+        old_approx_kl=-log_ratio.mean(),
+        clipfrac=(ratio != clipped_ratio).float().mean(),
+    )
+    return loss, {name: x.detach() for name, x in metrics.items()}
 
 
-def update(agent: Agent, optimizer: Any, batch: Batch, args: Args, last: LastUpdate | None = None) -> dict[str, float]:
-    """Epochs of minibatch steps, until they run out or the policy has moved too far."""
-    scales, measured, stopped_at = lr_scales(agent, args), [], None
+Move = tuple[float, float | None]  # an update's last exact KL, and the share of its epochs done if they were stopped
+
+
+def update(agent: Agent, optimizer: Any, batch: Batch, args: Args) -> tuple[list[dict[str, Tensor]], Move]:
+    """Epochs of minibatch steps, until they run out or the policy has moved too far. Returns each one's metrics."""
+    measured, stopped_at = [], None
     for epoch in range(args.update_epochs):
         order = torch.randperm(len(batch.actions), device=batch.actions.device)
         for i, indices in enumerate(order.tensor_split(args.num_minibatches)):
             loss, metrics = ppo_loss(agent, Batch(*(x[indices] for x in batch)), args)
             measured.append(metrics)
-            approx_kl, kl = metrics["approx_kl"], metrics["mean_kl_divergence"]
-            if args.target_kl is not None and approx_kl > args.target_kl:
+            if args.target_kl is not None and metrics["approx_kl"] > args.target_kl:
                 stopped_at = (epoch + i / args.num_minibatches) / args.update_epochs
                 break  # before the step: the policy is already too far from the one that made the data
             optimizer.zero_grad()
             loss.backward()
-            metrics["grad_norm"] = grad_norm = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
-            if grad_norm.isfinite():
-                scaled_step(optimizer, scales)
+            metrics["grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+            if metrics["grad_norm"].isfinite():
+                scaled_step(agent, optimizer, args)
         else:
             continue  # no minibatch stopped, so on to the next epoch
         break  # one did, which ends the epochs too
     agent.log_std.data.clamp_(math.log(MIN_STD), math.log(MAX_STD))
-    if last is not None:
-        last.kl, last.stopped_at, last.mostly_rejected = float(kl), stopped_at, _mostly_rejected(measured)
-    return update_metrics(measured, batch, args)
+    return measured, (float(metrics["mean_kl_divergence"]), stopped_at)
 
 
 # ------------------------------------------------- The learning rate --------------------------------------------------
@@ -530,19 +624,19 @@ def parameter_groups(agent: Agent) -> list[dict[str, Any]]:
     return [{"params": actor}, {"params": list(agent.critic.parameters())}]
 
 
-def set_learning_rates(optimizer: Any, last: LastUpdate, global_step: int, args: Args) -> None:
+def set_learning_rates(optimizer: Any, last: Move | None, global_step: int, args: Args) -> None:
     """The KL says nothing about the critic, so only the actor's rate follows it."""
     left = 1 - global_step / (args.total_timesteps // args.batch_size * args.batch_size) if args.anneal_lr else 1
     actor, critic = optimizer.param_groups
     critic["lr"] = args.learning_rate * left
     if args.desired_kl is None:
         actor["lr"] = critic["lr"]
-    elif last.kl is not None:
-        actor["lr"] = adapt_lr(actor["lr"], last.kl, args.desired_kl * left, last.stopped_at)
+    elif last is not None:
+        actor["lr"] = adapt_lr(actor["lr"], args.desired_kl * left, *last)
 
 
-def adapt_lr(lr: float, kl: float, desired_kl: float, stopped_at: float | None = None) -> float:
-    """A stop caps the KL that we see, so an early one counts as too high and no stopped update raises the rate."""
+def adapt_lr(lr: float, desired_kl: float, kl: float, stopped_at: float | None) -> float:
+    """A stop caps the KL that we see, so one in the first half counts as too high, and none raises the rate."""
     if kl > 2 * desired_kl or (stopped_at is not None and stopped_at < 0.5):
         lr /= 1.5
     elif kl < desired_kl / 2 and stopped_at is None:
@@ -550,165 +644,399 @@ def adapt_lr(lr: float, kl: float, desired_kl: float, stopped_at: float | None =
     return min(max(lr, 1e-5), 1e-2)
 
 
-def lr_scales(agent: Agent, args: Args) -> dict[Tensor, float]:
-    """The fraction of the actor's rate at which each of its weight matrices (outputs, inputs) learns.
+@torch.no_grad()
+def scaled_step(agent: Agent, optimizer: Any, args: Args) -> None:
+    """A step of the optimizer, of which the actor's wide and narrowing layers keep only a part.
 
     Adam moves all weights about equally far, so a layer's output moves in proportion to its inputs. At one rate for
-    all, a wide or a sharply narrowing layer uses up the update's KL and leaves the others little. 64 and 3 are tuned.
+    all, such a layer uses up the update's KL and leaves the others little. 64 and 3 are tuned.
     """
-    matrices = [weight for weight in agent.actor.parameters() if weight.ndim == 2 and args.scale_lr]
-    return {weight: min(weight.shape[1], 64, 3 * weight.shape[0]) / weight.shape[1] for weight in matrices}
-
-
-@torch.no_grad()
-def scaled_step(optimizer: torch.optim.Optimizer, scales: dict[Tensor, float]) -> None:
-    """A step is proportional to its rate, so keeping part of a weight's step is the same as a lower rate."""
-    before = {weight: weight.clone() for weight in scales}
+    before = {weight: weight.clone() for weight in agent.actor.parameters() if weight.ndim == 2 and args.scale_lr}
     optimizer.step()
-    for weight, scale in scales.items():
-        weight.lerp_(before[weight], 1 - scale)
+    for weight, old in before.items():
+        outputs, inputs = weight.shape
+        weight.lerp_(old, 1 - min(inputs, 64, 3 * outputs) / inputs)
 
 
-def rollout_metrics(rollout: Rollout, episodes: "Episodes", envs: "Envs") -> dict[str, float]:
-    """Raw rewards, the episodes that ended, and whatever the env put in info["log"]."""
-    metrics = episode_means(episodes.finished(rollout)) | envs.log.means()
-    metrics["charts/reward_per_step"] = rollout.rewards.mean().item()
-    metrics["charts/action_std"] = rollout.log_stds.exp().mean().item()
+# ----------------------------------------------- Metrics and evaluation -----------------------------------------------
+
+MAX_EVAL_STEPS = 10_000  # an evaluation episode is cut here, unless the env declares a time limit
+
+
+class Episodes:
+    """Adds up raw rewards into episodes, which run on from one rollout to the next."""
+
+    carry: Tensor | float = 0.0
+
+    def finished(self, rollout: Rollout) -> Tensor:
+        """Return, length and success (at any step; NaN if the env never says) of each episode that ended."""
+        counted = [rollout.rewards, torch.ones_like(rollout.rewards), rollout.success > 0, ~rollout.success.isnan()]
+        sums, self.carry = running_sum(torch.stack(counted, dim=-1).double(), rollout.done[..., None], self.carry)
+        returns, lengths, successes, reports = sums[rollout.done].unbind(1)
+        return torch.stack([returns, lengths, torch.where(reports > 0, successes.sign(), math.nan)], dim=1)
+
+
+def episode_means(episodes: Tensor) -> dict[str, float]:
+    means = zip(("episodic_return", "episodic_length", "success_rate"), episodes.nanmean(0).tolist(), strict=True)
+    return {name: mean for name, mean in means if not math.isnan(mean)}
+
+
+def rollout_metrics(rollout: Rollout, episodes: Tensor, envs: Envs) -> dict[str, float]:
+    metrics = {f"charts/{name}": mean for name, mean in episode_means(episodes).items()}
+    metrics |= {f"env/{key}": float(np.mean(values)) for key, values in envs.log.items() if len(values)}
+    envs.log.clear()
+    return metrics | {"charts/reward_per_step": rollout.rewards.mean().item()}
+
+
+def update_metrics(measured: list[dict[str, Tensor]], batch: Batch, optimizer: Any, args: Args) -> dict[str, float]:
+    """Means over the minibatches. The one at which the update stopped has no gradient norm."""
+    columns = {name: torch.stack([row[name] for row in measured if name in row]).cpu() for name in measured[0]}
+    taken = columns.get("grad_norm", torch.empty(0)).isfinite()
+    metrics = {f"losses/{name}": column[column.isfinite()].mean().item() for name, column in columns.items()} | {
+        "losses/explained_variance": (1 - (batch.returns - batch.values).var() / batch.returns.var()).item(),
+        "charts/learning_rate": optimizer.param_groups[0]["lr"],
+        "charts/action_std": batch.log_stds.exp().mean().item(),
+        "update/epochs": len(taken) / args.num_minibatches,
+        "update/optimizer_steps": int(taken.sum()),
+        "update/rejected_steps": int((~taken).sum()),
+        "update/early_stopped": len(measured) - len(taken),
+        "update/last_kl": columns["mean_kl_divergence"][-1].item(),
+    }
+    if len(taken) < len(measured):
+        metrics["update/stop_epoch"], metrics["update/stop_minibatch"] = divmod(len(taken), args.num_minibatches)
+        metrics["update/stop_kl"] = columns["approx_kl"][-1].item()
     return metrics
 
 
-# ====================================================== THE FOLD ======================================================
-# A change to the algorithm needs nothing from here on. This is all that the plumbing knows of the agent: calling it
-# gives the deployed action, and `sample(...)[0]` a noisy one; it is a Module with `layout` and `action_space`; and
-# `set_std` serves a run that goes on with another --init-std.
-
-# -------------------------------------------------- Plumbing: flags ---------------------------------------------------
-
-# The weights need the first flags to stay as they are, and a run needs the second too.
-NETWORK_FLAGS = ("hidden_sizes", "activation", "norm_obs", "disc_loss", "disc_hidden_sizes", "disc_frames")
-RUN_FLAGS = ("env_id", "env_backend", "env_kwargs", "seed", "actor_obs", "critic_obs", "norm_reward", "motions")
-# What a flag is worth to a run that was saved without it, and the last two to a script that lacks them.
-_FORMER: dict[str, Any] = {"scale_lr": False, "env_wrappers": "{}", "reuse": 1, "kl_coef": 0.0}
-_FORMER |= {"adv_floor": 0.0, "std_bonus": 0.0}
-_FORMER_AMP = {"disc_frames": 2, "mirror": False, "best_by_style": False, "smooth_coef": 0.0}
-_ABSENT = _FORMER | {"env_backend": "gymnasium", "style_weight": 0}
+@contextlib.contextmanager
+def own_envs(args: Args, num_envs: int, **extra: Any) -> Iterator[Envs]:
+    """Envs on a random stream of their own, the same every time. Training's stream is put back afterwards."""
+    gpu = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpu), contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        seed_everything(derive_seed(args.seed, 1))
+        yield stack.enter_context(contextlib.closing(make_envs(args, num_envs, **extra)))
 
 
-class UserError(Exception):
+@torch.no_grad()
+def play(agent: Agent, envs: Envs, args: Args, env_state: dict, seed: int = 0) -> Iterator[tuple[dict, Tensor]]:
+    """One episode in each env: what each step gives, and which envs are still in that episode."""
+    agent, playing = copy.deepcopy(agent).eval(), torch.ones(envs.num_envs, dtype=torch.bool)
+    if env_state:
+        kit.env_state.load(envs, env_state)
+    envs.reset(derive_seed(args.seed, 2, seed))
+    limit = getattr(getattr(envs.envs[0], "spec", None), "max_episode_steps", None) or MAX_EVAL_STEPS
+    for _ in range(limit):
+        obs = envs.obs.to(agent.actor_norm.mean.device)
+        if args.eval_sample:
+            actions, *_ = agent.sample(obs, draw_noise(agent, 1, len(obs))[0])
+        else:
+            actions = agent(envs.layout.select(obs, "actor"))
+        step = {name: x.cpu() for name, x in envs.step(actions).items()}
+        yield step, playing
+        playing = playing & ~(step["terminated"] | step["truncated"])
+        if not playing.any():
+            return
+    warnings.warn(f"Evaluation episodes were cut after {limit} steps.", stacklevel=1)
+
+
+def evaluate(agent: Agent, args: Args, env_state: dict[str, Any]) -> dict[str, float]:
+    """Each env counts one episode a round: taking the first N episodes to end would favour short ones."""
+    if not args.eval_episodes:
+        return {"episodes": 0}
+    rounds, results = math.ceil(args.eval_episodes / args.num_envs), []
+    with own_envs(args, math.ceil(args.eval_episodes / rounds)) as envs:
+        for seed in range(rounds):
+            returns, lengths, success = torch.tensor([[0], [0], [math.nan]]).repeat(1, envs.num_envs).double()
+            for step, playing in play(agent, envs, args, env_state, seed):
+                returns, lengths = returns + step["rewards"].where(playing, 0), lengths + playing
+                success = success.fmax(envs.info("success", "is_success").cpu().where(playing, math.nan))
+            results.append(torch.stack([returns, lengths, success], dim=1))
+    episodes = torch.cat(results)[: args.eval_episodes]
+    episodes = episodes[episodes[:, 0].isfinite()]
+    require(len(episodes), "Every evaluation episode had a reward that is not finite. Mend the env.")
+    return episode_means(episodes) | {"episodes": len(episodes)}
+
+
+# ----------------------------------------------- The run and its folder -----------------------------------------------
+
+FORMAT_VERSION = 2
+NETWORK_FLAGS = ["hidden_sizes", "activation", "norm_obs"]  # with other values, the weights would mean something else
+RUN_FLAGS = ["env_id", "env_kwargs", "env_wrappers", "seed", "actor_obs", "critic_obs", "norm_reward"]  # or the run
+
+
+def open_run(args: Args, parts: dict[str, Any], envs: Envs) -> "Run":
+    """The kit stands around the run: it checks the env first, and adds an env's state, W&B, video and export."""
+    require(kit or not envs.envs[0].has_wrapper_attr("state_dict"), f"An env with a state_dict needs {THE_KIT}")
+    return kit.runs.attend(globals(), Run(args, parts), envs) if kit else Run(args, parts)
+
+
+class Run:
+    """A run's counters, log and folder. Whatever ends it, the snapshot of its last whole update is saved."""
+
+    def __init__(self, args: Args, parts: dict[str, Any]) -> None:
+        self.args, self.parts, self.flags = args, parts, dict(vars(args))  # flags are saved as the run began
+        name = f"{args.env_id[-100:]}__{args.exp_name[:100]}__{args.seed}__{time.time():.6f}"
+        self.folder = Path(args.run_dir or Path("runs", re.sub(r"[^\w.+-]", "-", name)))
+        self.record: dict[str, Any] = dict(run_id=uuid.uuid4().hex[:12], elapsed_s=0.0, sps=0.0, train={}, eval=None)
+        self.global_step = self.num_updates = self.bad_updates = 0
+        self.last_move: Move | None = None
+        self.env_state: dict[str, Any] = {}
+        self.finished = False  # whether it had ended before, so that there is nothing to do
+
+    def __enter__(self) -> "Run":
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=1))
+            if path := starting_point(self.args):
+                self.load(path, is_own=path == self.folder / "latest.pt")
+            is_whole = self.last_move or not (self.folder / "best.pt").exists()
+            require(is_whole, f"{self.folder} holds a run, but no latest.pt. Copy its best.pt to that name.")
+            print(f"Run folder: {self.folder}" + f"\nResuming at step {self.global_step}" * bool(self.last_move))
+            source, script = Path(__file__).read_bytes(), self.folder / Path(__file__).name
+            if script.exists() and script.read_bytes() != source:  # edited since the run began: keep both
+                script = script.with_stem(f"{script.stem}_from_step_{self.global_step}")
+            write_file(script, source)
+            self.record = {"first_step": self.global_step} | self.record | {"script": script.name}
+            self.started = time.perf_counter() - self.record["elapsed_s"]
+            events = self.folder / f"events.out.tfevents.{time.time():.6f}"
+            self.events = RecordWriter(stack.enter_context(open(events, "wb", buffering=0)))
+            self.write_event(file_version="brain.Event:2")
+            self.write_event(step=self.global_step + 1, session_log={"status": "START"})  # hides a killed run's end
+            look: Any = dict(unit="step", unit_scale=True, miniters=1, mininterval=0.2 if sys.stderr.isatty() else 30)
+            self.bar = stack.enter_context(tqdm(total=self.args.total_timesteps, initial=self.global_step, **look))
+            self.take_snapshot()
+            self.write([])
+            self.cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        with self.cleanup:
+            status = "finished" if kind is None else "failed" if issubclass(kind, Exception) else "interrupted"
+            self.write(["latest.pt"], status)
+        if status == "interrupted":
+            print(f"Interrupted at step {self.global_step}. To go on, add: --run-dir {shlex.quote(str(self.folder))}")
+        elif status == "finished":
+            score = f", with a return of {self.record['eval']['episodic_return']:.4g}" if self.record["eval"] else ""
+            print(f"Finished {self.global_step:,} steps in {self.record['elapsed_s']:.0f} s{score}. See {self.folder}")
+            if (best := self.folder / "best.pt").exists():
+                command = shlex.join([__file__.removeprefix(os.getcwd() + os.sep), "--checkpoint", str(best)])
+                print(f"To play it, with --watch or --capture-video if you like:\npython {command} --evaluate")
+
+    def load(self, path: Path, is_own: bool) -> None:
+        """Saved values win over starting ones, unless their flag has changed."""
+        args, optimizer = self.args, self.parts["optimizer"]
+        options = [group.copy() for group in optimizer.param_groups]
+        saved = restore(self.parts, path, args, NETWORK_FLAGS + RUN_FLAGS * is_own)
+        for group, ours in zip(optimizer.param_groups, options, strict=True):
+            group.update(ours, lr=group["lr"])  # torch has put the saved options over this script's
+        self.global_step, self.num_updates = saved["global_step"], saved["num_updates"]
+        require(is_own or self.has_budget, f"Raise --total-timesteps beyond {self.global_step}, or add --evaluate.")
+        if is_own:
+            self.record, self.last_move = saved["run"], saved["run"]["last"]
+        seed_everything(derive_seed(args.seed, 3, self.num_updates))
+        if args.seed == saved["args"]["seed"]:
+            torch.set_rng_state(saved["rng"]["torch"])
+        if args.learning_rate != saved["args"]["learning_rate"]:
+            optimizer.param_groups[0]["lr"] = args.learning_rate
+        if args.init_std != saved["args"]["init_std"]:
+            self.parts["agent"].set_std(args.init_std)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.global_step + self.args.batch_size <= self.args.total_timesteps
+
+    def is_due(self, interval: int) -> bool:
+        return not self.has_budget or (interval > 0 and self.num_updates % interval == 0)
+
+    def end_rollout(self, rollout: Rollout) -> None:
+        """Stop before a NaN or an infinity reaches a normalizer, where it would stay for good."""
+        for values in (rollout.final_obs, rollout.obs, rollout.rewards):
+            for step, env, *column in [] if values.sum().isfinite() else (~values.isfinite()).nonzero().tolist():
+                what = f"observation '{self.parts['agent'].layout.keys[column[0]]}'" if column else "reward"
+                where = f"step {step} of the rollout that began at global step {self.global_step}"
+                raise UserError(f"The {what} of env {env} is not finite at {where}. Mend the env.")
+
+    def end_update(self, move: Move, metrics: dict[str, float]) -> None:
+        self.global_step, self.num_updates = self.global_step + self.args.batch_size, self.num_updates + 1
+        self.last_move, self.record["elapsed_s"] = move, time.perf_counter() - self.started
+        self.record["sps"] = (self.global_step - self.record["first_step"]) / self.record["elapsed_s"]
+        self.log(metrics | {"charts/SPS": self.record["sps"]})
+        self.take_snapshot()
+        if "charts/episodic_return" in metrics:
+            self.bar.set_postfix_str(f"return {metrics['charts/episodic_return']:.4g}", refresh=False)
+        self.bar.update(self.args.batch_size)
+        is_bad = metrics["update/rejected_steps"] > metrics["update/optimizer_steps"]
+        self.bad_updates = self.bad_updates + 1 if is_bad else 0
+        require(self.bad_updates < 5, "Gradients were not finite for 5 updates. Check the loss and --learning-rate.")
+
+    def keep_if_best(self, result: dict[str, float], scores: dict[str, float] | None = None) -> None:
+        """Log an evaluation. A "score" among `scores` ranks it in place of its return."""
+        scores = result | (scores or {})
+        self.log({f"eval/{name}": x for name, x in scores.items() if name != "episodes"})
+        self.record["eval"] = self.snapshot["run"]["eval"] = result if result["episodes"] else None
+        score = scores.get("score", result.get("episodic_return", -math.inf))
+        if score > self.record.get("best_return", -math.inf):
+            self.write(["latest.pt"])  # so that no kill leaves best.pt alone
+            self.write(["best.pt", "latest.pt"], best_return=score)
+            self.record["best_return"] = self.snapshot["run"]["best_return"] = score
+
+    def log(self, metrics: dict[str, float]) -> None:
+        values = [{"tag": tag, "simple_value": x} for tag, x in metrics.items()]
+        self.write_event(step=self.global_step, summary={"value": values})  # SummaryWriter takes ten times as long
+        self.record["train"] |= {tag: float(x) for tag, x in metrics.items()}
+
+    def write_event(self, **event: Any) -> None:
+        self.events.write(Event(wall_time=time.time(), **event).SerializeToString())
+
+    def take_snapshot(self) -> None:
+        state = tree_map_only(Tensor, Tensor.clone, {name: part.state_dict() for name, part in self.parts.items()})
+        state |= dict(format_version=FORMAT_VERSION, args=self.flags, spaces=spaces_of(self.parts["agent"]))
+        state |= dict(global_step=self.global_step, num_updates=self.num_updates, rng={"torch": torch.get_rng_state()})
+        self.snapshot = state | dict(run=self.record | dict(last=self.last_move, env=self.env_state))
+
+    def save(self) -> None:
+        is_kept = self.args.keep_checkpoints and self.num_updates % (self.args.save_interval or math.inf) == 0
+        self.write(["latest.pt", f"update_{self.num_updates}.pt"] if is_kept else ["latest.pt"])
+
+    def write(self, names: list[str], status: str = "running", **news: float) -> None:
+        """The snapshot under each of these names, once it holds something learned, and summary.json."""
+        state = self.snapshot | dict(run=self.snapshot["run"] | news)
+        for name in names if self.args.save_model and state["run"]["last"] else []:
+            tensors = [x for part in self.parts for x in tree_leaves(state[part]) if isinstance(x, Tensor)]
+            require(all(x.isfinite().all() for x in tensors), f"The learner is not finite, so {name} stays as it was.")
+            torch.save(tree_map_only(Tensor, Tensor.cpu, state), buffer := io.BytesIO())
+            write_file(self.folder / name, buffer.getvalue())
+        self.summary = {"status": status} | {
+            k: state[k] for k in ("format_version", "global_step", "num_updates", "args")
+        }
+        self.summary |= {k: self.record.get(k) for k in ("run_id", "elapsed_s", "sps", "versions", "train", "eval")}
+        strict = json.loads(json.dumps(self.summary), parse_constant=lambda _: None)  # JSON has no NaN or infinity
+        write_file(self.folder / "summary.json", json.dumps(strict, indent=2).encode())
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Atomic: whenever the process dies or the disk fills, `path` is the old file or the new one, whole."""
+    try:
+        with open(partial := path.with_name(f".{path.name}.partial"), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise UserError(f"Cannot write {path}: {error.strerror}. What was saved before is intact.") from None
+
+
+def starting_point(args: Args) -> Path | None:
+    """The run's own last checkpoint or, until it has one, --checkpoint."""
+    if args.run_dir and not args.evaluate and (latest := Path(args.run_dir, "latest.pt")).exists():
+        return latest
+    return Path(args.checkpoint) if args.checkpoint else None
+
+
+def load_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Plain data only: nothing in the file can run."""
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load looks at neither the size nor the checksums
+            require(sum(x.file_size for x in archive.infolist()) <= 2**33, "it holds more than 8 GB")
+            require(not archive.testzip(), "it is damaged")
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        require(saved["format_version"] <= FORMAT_VERSION, f"it has the newer format {saved['format_version']}")
+    except Exception as error:
+        cause = error if isinstance(error, OSError | UserError) else "it is cut off, or not a checkpoint of ours"
+        raise UserError(f"Cannot load {path}: {cause}. A copy of that run's best.pt can take its place.") from None
+    require(kit or saved["format_version"] == FORMAT_VERSION, f"{path} is of an older release, and needs {THE_KIT}")
+    return kit.upgrade.upgrade(saved) if kit else saved
+
+
+def spaces_of(agent: Agent) -> dict[str, Any]:
+    sizes = {f"{group} observations": agent.layout.groups[group] for group in ("actor", "critic")}
+    return sizes | {"actions": agent.action_space.shape}
+
+
+def refuse_changes(args: Args, saved: dict[str, Any], names: list[str], source: Path) -> None:
+    for name in filter(saved.__contains__, names):
+        before, now = saved[name], getattr(args, name)
+        is_same = json.loads(before) == json.loads(now) if name == "env_kwargs" else before == now
+        require(
+            is_same, f"{source} was made with {flag(name, before)}, not {flag(name, now)}. Keep that, or start anew."
+        )
+
+
+def restore(parts: dict[str, Any], path: Path, args: Args, fixed_flags: list[str]) -> dict[str, Any]:
+    """Load the parts (agent, optimizer, ...) that the checkpoint has, if they are for this env and these flags."""
+    saved = load_checkpoint(path)
+    refuse_changes(args, saved["args"], fixed_flags, path)
+    for name, size in spaces_of(parts["agent"]).items():
+        require(saved["spaces"][name] == size, f"{path} is for {name} of size {saved['spaces'][name]}, not {size}.")
+    for name in filter(saved.__contains__, parts):
+        try:
+            parts[name].load_state_dict(saved[name])
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise UserError(f"The {name} in {path} does not fit. Use the script in its folder.\n{error}") from None
+    return saved
+
+
+def load_policy(path: str | Path) -> Any:
+    """The deployed policy, from an observation as the env gives it (or a batch of them) to the env's action."""
+    require(kit, f"load_policy needs {THE_KIT}")
+    return kit.policy.load(globals(), Path(path))
+
+
+# ------------------------------------------------- Flags and start-up -------------------------------------------------
+
+THE_KIT = "ppo_kit. To get it, run `pip install .` in a checkout of the project."
+KIT_FLAGS = ["env_wrappers", "capture_video", "watch", "export", "track", "check"]
+
+
+class UserError(gym.error.Error):
     """Something that the user can mend. `main` prints it without a traceback."""
+
+
+def require(holds: Any, problem: str) -> None:
+    if not holds:
+        raise UserError(problem)
 
 
 def flag(name: str, value: Any) -> str:
     """A flag and its value, as they are typed."""
-    name = name.replace("_", "-")
-    if isinstance(value, bool):
-        return f"--{name}" if value else f"--no-{name}"
-    return f"--{name} {' '.join(map(str, value)) if isinstance(value, tuple) else value}".rstrip()
+    words = value if isinstance(value, tuple) else [] if isinstance(value, bool) else [value]
+    return " ".join([("--no-" if value is False else "--") + name.replace("_", "-"), *map(str, words)])
 
 
-def require(args: Args, names: str, holds: Callable[[Any], bool], wanted: str) -> None:
-    for name in names.split():
-        if (value := getattr(args, name, None)) is not None and not holds(value):
-            raise UserError(f"{flag(name, value)} will not do: it must be {wanted}.")
-
-
-def _is_json_object(text: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return isinstance(json.loads(text), dict)
-    return False
+def check_range(args: Args, low: float, high: float, *names: str) -> None:
+    for name, value in vars(args).items():
+        for x in [] if name not in names or value is None else np.ravel(value):
+            require(low <= x <= high, f"{flag(name, value)} will not do: it must be from {low:,} to {high:,}.")
 
 
 def check_args(args: Args) -> None:
-    require(args, "num_envs num_steps num_minibatches update_epochs", lambda x: 1 <= x <= 2**20, "from 1 to 1,048,576")
-    require(args, "num_steps", lambda _: args.batch_size <= 2**27, "at most 2^27 samples an update, over all envs")
-    require(args, "save_interval eval_interval eval_episodes", lambda x: x >= 0, "0 or more")
-    require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 2^32 - 1")
-    require(
-        args, "learning_rate vf_coef bound_coef kl_coef adv_floor", lambda x: 0 <= x < math.inf, "a number, 0 or more"
-    )
-    require(args, "reuse", lambda x: 1 <= x <= 1024 and x * args.batch_size <= 2**27, "1 to 1,024, within 2^27 samples")
-    require(args, "desired_kl target_kl clip_coef max_grad_norm", lambda x: x > 0, "above 0")
-    require(args, "learning_rate", lambda x: x > 0 or not args.desired_kl, "above 0, or given with --desired-kl None")
-    require(args, "ent_coef std_bonus", math.isfinite, "a finite number")
-    require(args, "gamma gae_lambda", lambda x: 0 <= x <= 1, "from 0 to 1")
-    require(args, "init_std", lambda x: MIN_STD <= x <= MAX_STD, f"from {MIN_STD} to {MAX_STD}")
-    require(args, "hidden_sizes disc_hidden_sizes", lambda x: all(1 <= n <= 2**14 for n in x), "widths of 1 to 16,384")
-    batch = f"{args.batch_size} samples (--num-envs x --num-steps)"
-    half = args.batch_size * args.num_rollouts // 2
-    require(args, "num_minibatches", lambda x: x <= half, f"at most half of an update's {batch}, times --reuse")
-    require(args, "total_timesteps", lambda x: x >= args.batch_size, f"at least one update of {batch}")
-    require(args, "evaluate", lambda x: not x or bool(args.checkpoint), "given with --checkpoint FILE")
-    require(args, "watch", lambda x: not x or args.evaluate and args.eval_episodes > 0, "given with --evaluate")
-    require(args, "keep_checkpoints", lambda x: not x or args.save_model, "given without --no-save-model")
-    require(args, "export", lambda x: not (Path(x).is_dir() or x.endswith(".pt")), "a file name such as policy.onnx")
-    require(args, "env_kwargs", _is_json_object, """a JSON object, such as '{"g": 9.8}'""")
-    require(args, "env_wrappers", _is_json_object, """a JSON object, such as '{"RepeatAction": {"num_repeats": 2}}'""")
-    pairs = json.loads(args.env_wrappers, object_pairs_hook=list)
-    require(args, "env_wrappers", lambda _: len(pairs) == len(dict(pairs)), "free of names that come twice")
-
-
-def _respell(argv: Sequence[str]) -> Iterator[str]:
-    """Flags as W&B's agent and people write them (--norm_adv=False, [256, 256], 1e6), in tyro's spelling."""
-    kinds = {field.name: str(field.type) for field in dataclasses.fields(Args)}
-    starts = [i for i, word in enumerate(argv) if i == 0 or word.startswith("--")]
-    for words in (argv[start:end] for start, end in itertools.pairwise([*starts, len(argv)])):
-        option, text = re.split("[= ]", " ".join(words) + " ", maxsplit=1)
-        name, text = option[2:].replace("-", "_"), text.strip()
-        with contextlib.suppress(KeyError, ValueError, SyntaxError, TypeError):  # then tyro has the last word
-            kind, value = kinds[name], ast.literal_eval(text.title() if text.isalpha() else text)
-            if "bool" in kind and value in (True, False):
-                words = [flag(name, bool(value))]
-            elif "tuple" in kind and isinstance(value, list | tuple):
-                words = [option, *map(str, value)]
-            elif "int" in kind and isinstance(value, float) and value.is_integer():
-                words = [option, str(int(value))]
-            elif "None" in kind and "str" not in kind and value is None:
-                words = [option, "None"]
-            elif name in ("env_kwargs", "env_wrappers") and not _is_json_object(text):
-                words = [option, json.dumps(value)]
-        yield from words
-
-
-def starting_point(args: Args) -> Path:
-    """--checkpoint, until the run that it began has saved. From then on that file may change or go."""
-    latest = Path(args.run_dir or "", "latest.pt")
-    return latest if args.run_dir and latest.exists() and not args.evaluate else Path(str(args.checkpoint))
-
-
-def _completed(saved: dict[str, Any]) -> dict[str, Any]:
-    """A run's flags, and for each that is newer than the run, the value under which it goes on as it was."""
-    return _FORMER | (_FORMER_AMP if "motions" in saved else {}) | saved
-
-
-def _read_summary(folder: str | Path) -> dict[str, Any]:
-    """A run's summary.json, if it has one, with its flags as they were before JSON dropped tuples and infinity."""
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        summary = json.loads(Path(folder, "summary.json").read_bytes())
-        for name, x in summary["args"].items():
-            infinite = x is None and Args.__annotations__.get(name) is float
-            summary["args"][name] = tuple(x) if isinstance(x, list) else math.inf if infinite else x
-        return summary | {"args": _completed(summary["args"])}
-    return {}
+    check_range(args, 1, 2**20, "num_envs", "num_steps", "update_epochs", "reuse", "hidden_sizes")
+    check_range(args, 1, args.batch_size * args.num_rollouts // 2, "num_minibatches")
+    check_range(args, args.batch_size, math.inf, "total_timesteps")
+    check_range(args, 0, 2**32 - 1, "seed", "save_interval", "eval_interval", "eval_episodes")
+    check_range(args, 0, 10**9, "learning_rate", "vf_coef", "bound_coef", "kl_coef", "adv_floor")
+    check_range(args, 1e-12, math.inf, "desired_kl", "target_kl", "clip_coef", "max_grad_norm")
+    check_range(args, 0, 1, "gamma", "gae_lambda")
+    check_range(args, MIN_STD, MAX_STD, "init_std")
+    require(args.learning_rate or not args.desired_kl, "--learning-rate 0.0 needs --desired-kl None.")
+    require(args.checkpoint or not args.evaluate, "--evaluate needs --checkpoint FILE.")
+    for name in KIT_FLAGS:
+        require(kit or getattr(args, name) == getattr(Args, name), f"{flag(name, getattr(args, name))} needs {THE_KIT}")
+    if kit:
+        kit.flags.check(args)
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Typed flags win over those of the run in --run-dir or --checkpoint, and those over the defaults."""
-    words = list(_respell(sys.argv[1:] if argv is None else argv))
-    args, own = tyro.cli(Args, args=words), "run_dir|evaluate|watch|check"
-    if args.run_dir and not args.evaluate and (latest := Path(args.run_dir, "latest.pt")).exists():
-        saved = load_checkpoint(latest)["args"]
-    elif args.checkpoint:  # a new run, with an output of its own
-        saved = load_checkpoint(args.checkpoint)["args"]
-        own += "|exp_name|save_model|keep_checkpoints|checkpoint|export|capture_video|track|cuda|wandb.*"
-    elif args.run_dir and not args.evaluate and _read_summary(args.run_dir).get("status", "failed") != "failed":
-        saved = _read_summary(args.run_dir)["args"]
-    else:
-        return args
-    for name in saved.keys() & _ABSENT.keys() - vars(args).keys():
-        if saved[name] != _ABSENT[name]:
-            warnings.warn(f"The checkpoint has {flag(name, saved[name])}, which this script lacks.", stacklevel=1)
-    defaults = {name: x for name, x in saved.items() if name in vars(args) and not re.fullmatch(own, name)}
-    return tyro.cli(Args, args=words, default=Args(**defaults))
+    words = kit.flags.read(Args, argv) if kit else argv  # it knows more spellings, such as W&B's, and groups --help
+    args, ours = tyro.cli(Args, args=words), "run_dir|evaluate|watch|check"
+    if (path := starting_point(args)) and args.checkpoint and path == Path(args.checkpoint):
+        ours += "|exp_name|save_model|keep_checkpoints|checkpoint|export|capture_video|track|cuda|wandb.*"  # a new run
+    saved = load_checkpoint(path)["args"] if path else kit.flags.of_unsaved_run(args) if kit else {}
+    defaults = {name: x for name, x in saved.items() if name in vars(args) and not re.fullmatch(ours, name)}
+    return tyro.cli(Args, args=words, default=Args(**defaults)) if saved else args
 
 
 def derive_seed(*numbers: int) -> int:
@@ -731,1248 +1059,31 @@ def set_up_torch(args: Args) -> torch.device:
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
 
-def _device(agent: nn.Module) -> torch.device:
-    return next(agent.parameters()).device
-
-
-# --------------------------------------------------- Plumbing: envs ---------------------------------------------------
-
-
-def leaves(space: gym.Space, path: tuple = ()) -> dict[str, tuple[tuple, gym.Space]]:
-    """Dotted key -> (path, space) for each array in an observation. A bare array has the key "obs"."""
-    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        return {".".join(map(str, path)) or "obs": (path, space)}
-    keys: Any = sorted(space.keys()) if isinstance(space, gym.spaces.Dict) else range(len(space))
-    return {name: leaf for key in keys for name, leaf in leaves(space[key], (*path, key)).items()}
-
-
-def choose_groups(space: gym.Space, args: Args) -> dict[str, list[str]]:
-    """The keys that actor and critic see: those named by flags, else one of the usual pairs, else everything."""
-    spaces = {key: leaf for key, (_, leaf) in leaves(space).items()}
-
-    def under(name: str) -> list[str]:
-        return [key for key in spaces if key == name or key.startswith(name + ".")]
-
-    pairs = [("policy", "critic"), ("actor", "critic"), ("state", "privileged_state")]
-    defaults = next(([[a], [c]] for a, c in pairs if under(a) and under(c)), [list(spaces)] * 2)
-    groups = {}
-    for group, names in (("actor", args.actor_obs or defaults[0]), ("critic", args.critic_obs or defaults[1])):
-        if unknown := [name for name in names if not under(name)]:
-            raise UserError(f"--{group}-obs {unknown[0]}: no such key. {args.env_id} has: {', '.join(spaces)}.")
-        groups[group] = [key for key in spaces if any(key in under(name) for name in names)]
-        for key in groups[group]:
-            leaf = spaces[key]
-            if leaf.shape is None or len(leaf.shape) + (leaf.dtype == np.uint8) >= 3:
-                raise UserError(
-                    f"--env-id {args.env_id}: observation '{key}' is an image or has no fixed shape ({leaf}). "
-                    "Use an env with state observations, or name its state keys with --actor-obs and --critic-obs."
-                )
-    return groups
-
-
-class Layout:
-    """Flattens the keys that are in use into one float32 row, and knows each group's columns in it."""
-
-    def __init__(self, space: gym.Space, groups: dict[str, list[str]]) -> None:
-        self.space = space
-        self.parts: list[tuple[tuple, gym.Space, slice]] = []
-        self.keys: list[str] = []  # the key of each column
-        for key in dict.fromkeys(itertools.chain(*groups.values())):
-            path, leaf = leaves(space)[key]
-            start = len(self.keys)
-            self.keys += [key] * gym.spaces.flatdim(leaf)
-            self.parts.append((path, leaf, slice(start, len(self.keys))))
-        self.groups = {group: {key: self.keys.count(key) for key in keys} for group, keys in groups.items()}
-        self.columns: dict[str, Any] = {}
-        for group, keys in groups.items():
-            found = [i for key in keys for i, owner in enumerate(self.keys) if owner == key]
-            side_by_side = found == list(range(found[0], found[-1] + 1))
-            self.columns[group] = slice(found[0], found[-1] + 1) if side_by_side else found  # a slice copies nothing
-
-    def select(self, obs: Tensor, group: str) -> Tensor:
-        return obs[..., self.columns[group]]
-
-    def _fit(self, values: Any, columns: slice) -> Any:
-        if (size := values.shape[-1]) != (declared := columns.stop - columns.start):  # else it might be broadcast
-            raise UserError(f"Observation '{self.keys[columns.start]}' has size {size}, but its space has {declared}.")
-        return values
-
-    def write(self, row: np.ndarray, obs: Any) -> None:
-        """Copy one env's observation into `row`. Discrete parts become one-hot."""
-        for path, leaf, columns in self.parts:
-            value = functools.reduce(operator.getitem, path, obs)
-            is_box = type(leaf) is gym.spaces.Box  # the usual case, which gym.spaces.flatten is slow at
-            row[columns] = self._fit(np.asarray(value).ravel() if is_box else gym.spaces.flatten(leaf, value), columns)
-
-    def flatten(self, obs: Any) -> Tensor:
-        """Copy a vector env's observation into an (N, D) tensor, on the device where it is."""
-        parts = []
-        for path, leaf, columns in self.parts:
-            values = functools.reduce(operator.getitem, path, obs)
-            if not isinstance(leaf, gym.spaces.Box):
-                values = np.array([gym.spaces.flatten(leaf, value) for value in values])
-            parts.append(self._fit(torch.as_tensor(values, dtype=torch.float32).reshape(len(values), -1), columns))
-        return torch.cat(parts, dim=1)
-
-    def torch_device(self, obs: Any) -> torch.device | None:
-        """Where a torch env lives. None for a NumPy env."""
-        value = functools.reduce(operator.getitem, self.parts[0][0], obs)
-        return value.device if isinstance(value, Tensor) else None
-
-
-class _EnvLog(dict[str, tuple[Any, Any]]):
-    """The sum and the count of each number that envs have put in info["log"]."""
-
-    def add(self, key: str, total: Any, count: Any) -> None:
-        before = self.get(key, (0.0, 0))
-        self[key] = before[0] + total, before[1] + count
-
-    def read(self, log: Any) -> None:
-        for key, value in log.items() if isinstance(log, dict) else ():
-            if isinstance(value, np.ndarray) and f"_{key}" in log:  # Gymnasium's mask of the envs that gave one
-                value = value[log[f"_{key}"]]
-            with contextlib.suppress(TypeError):  # it is no number
-                if not str(key).startswith("_"):
-                    self.add(key, *(value.sum(), math.prod(value.shape)) if hasattr(value, "sum") else (value, 1))
-
-    def means(self) -> dict[str, float]:
-        """Since the last call."""
-        return {f"env/{key}": float(total) / n for key in list(self) for total, n in [self.pop(key)] if n}
-
-
-def success_of(info: dict) -> Any:
-    return info.get("success", info.get("is_success", math.nan))
-
-
-class SingleEnvs:
-    """Ordinary envs, stepped in turn and reset as they end."""
-
-    def __init__(self, envs: list[gym.Env], layout: Layout) -> None:
-        self.envs, self.layout, self.num_envs, self.log = envs, layout, len(envs), _EnvLog()
-        self.env: Any = envs[0]  # speaks for all
-        self.action_space: Any = self.env.action_space
-
-    def reset(self, seed: int) -> None:
-        rows = np.empty((self.num_envs, len(self.layout.keys)), np.float32)
-        for i, env in enumerate(self.envs):
-            obs, _ = env.reset(seed=seed + i)
-            self.layout.write(rows[i], obs)
-        self.obs, self.device = torch.from_numpy(rows), self.layout.torch_device(obs)
-
-    def step(self, actions: Tensor) -> Step:
-        final, after = np.empty((2, *self.obs.shape), np.float32)
-        reward, success = np.empty((2, self.num_envs), np.float32)
-        terminated, truncated = np.empty((2, self.num_envs), bool)
-        for i, (env, action) in enumerate(zip(self.envs, for_env(actions, self), strict=True)):
-            obs, reward[i : i + 1], terminated[i], truncated[i], info = env.step(action)  # a reward may be of (1,)
-            success[i] = success_of(info)
-            self.layout.write(final[i], obs)
-            if "log" in info:
-                self.log.read(info["log"])
-        after[:] = final
-        for i in (terminated | truncated).nonzero()[0].tolist():
-            self.layout.write(after[i], self.envs[i].reset()[0])
-        self.obs = torch.from_numpy(after)
-        return Step(*map(torch.from_numpy, (final, reward, terminated, truncated, success)))
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
-
-
-class VectorEnvs:
-    """A natively vectorized env. Either it resets itself within the step, or `reset_done(mask)` does it for us."""
-
-    def __init__(self, env: Any, layout: Layout, reset_done: Callable[[Any], Any] | None = None) -> None:
-        self.env, self.layout, self.num_envs, self.reset_done = env, layout, env.num_envs, reset_done
-        self.action_space, self.warned, self.log = env.single_action_space, False, _EnvLog()
-
-    def reset(self, seed: int) -> None:
-        obs, _ = self.env.reset(seed=seed)
-        self.obs, self.device = self.layout.flatten(obs), self.layout.torch_device(obs)
-
-    def step(self, actions: Tensor) -> Step:
-        obs, reward, terminated, truncated, info = self.env.step(for_env(actions, self))
-        before, self.obs = self.obs, self.layout.flatten(obs)
-
-        def own(value: Any, dtype: torch.dtype) -> Tensor:  # a copy, because envs write over what they returned
-            value = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, np.float32))
-            return value.to(before.device, dtype, copy=True).reshape(-1).expand(self.num_envs)
-
-        if (rewards := math.prod(np.shape(reward))) != self.num_envs:  # else it would be broadcast
-            raise UserError(f"The env gave {rewards} rewards for {self.num_envs} envs. It must give one for each.")
-        reward = own(reward, torch.float)
-        terminated, truncated = own(terminated, torch.bool), own(truncated, torch.bool)
-        done, final = terminated | truncated, self.obs
-        success = own(success_of(info), torch.float) if {"success", "is_success"} & set(info) else reward * math.nan
-        if isinstance(info.get("final_info"), dict):
-            success = torch.where(done, own(success_of(info["final_info"]), torch.float), success)
-            self.log.read(info["final_info"].get("log"))
-
-        given = info.get("final_obs", info.get("final_observation"))
-        if self.reset_done:
-            if done.any():
-                fresh = self.layout.flatten(self.reset_done(done if self.device else done.numpy()))
-                self.obs = final.index_put((done,), fresh[done] if len(fresh) == len(done) else fresh)
-        elif isinstance(given, np.ndarray) and given.dtype == object:  # Gymnasium's form: None where not done
-            final = final.clone()
-            for i in done.nonzero()[:, 0].tolist():
-                self.layout.write(final.numpy()[i], given[i])
-        elif given is not None:
-            final = torch.where(done[:, None], self.layout.flatten(given), final)
-        else:
-            final = torch.where(done[:, None], before, final)
-            if not self.warned and done.any():
-                self.warned = True
-                warnings.warn("The env gives no info['final_obs'], so timeouts bootstrap from V(s_t).", stacklevel=1)
-        self.log.read(info.get("log"))
-        return Step(final, reward, terminated, truncated, success)
-
-    def close(self) -> None:
-        self.env.close()
-
-
-Envs = SingleEnvs | VectorEnvs
-
-
-def for_env(actions: Tensor, envs: Envs) -> Any:
-    """Actions as the env takes them: tensors on its device, or an array of its dtype."""
-    return actions.to(envs.device) if envs.device else actions.cpu().numpy().astype(envs.action_space.dtype)
-
-
-def _any_actions(envs: Envs) -> Tensor:
-    return torch.tensor(np.stack([envs.action_space.sample()] * envs.num_envs))
-
-
-def _import(module: str, option: str) -> Any:
-    if re.search(r"[/\\]|^\.|\.py$", module):
-        raise UserError(f"{option}: name a module, not a file, as in my_module:Name, and run from its folder.")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # an installed command does not have it
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # the user's module is there, and fails
-        raise UserError(f"{option}: no module '{module}' here. Run from its folder, or install it.") from None
-
-
-_warn_once = functools.cache(warnings.warn)
-
-
-def find_spec(env_id: str) -> gym.envs.registration.EnvSpec:
-    warnings.filterwarnings("ignore", ".*settotalmass")  # about Gymnasium's own models: nothing a user can mend
-    with contextlib.suppress(ImportError):  # MuJoCo's warnings once each, not at every time and into MUJOCO_LOG.TXT
-        mujoco = importlib.import_module("mujoco")
-        mujoco.set_mju_user_warning(lambda text: _warn_once(re.sub(r" at DOF \d+| Time = .*", "", text)))
-    module, _, name = env_id.rpartition(":")
-    try:
-        if module:
-            _import(module, f"--env-id {env_id}")
-        return gym.spec(name)
-    except gym.error.Error as error:
-        hint = "For an env of your own, write module:Env-v0. ManiSkill's, mjlab's and EnvPool's need --env-backend."
-        raise UserError(f"--env-id {env_id}: {error} {hint}") from None
-
-
-def construct(make: Callable, args: Args, *positional: Any, **extra: Any) -> Any:
-    """Call an env's constructor with --env-kwargs, and tell the user's slips from bugs in the env."""
-    kwargs = json.loads(args.env_kwargs)
-    try:
-        return make(*positional, **kwargs | extra)
-    except (gym.error.Error, ImportError, OSError) as error:
-        raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-        if not isinstance(error, gym.error.Error) and not raised_in.is_relative_to(Path(gym.__file__).parent):
-            raise
-        raise UserError(f"--env-id {args.env_id} with --env-kwargs {args.env_kwargs}: {error}") from None
-    except TypeError as error:
-        if unknown := [key for key in kwargs if f"unexpected keyword argument '{key}'" in str(error)]:
-            raise UserError(f"--env-kwargs: {args.env_id} takes no '{unknown[0]}'. Respell it or drop it.") from None
-        raise
-
-
-def _wrap(env: gym.Env, args: Args) -> gym.Env:
-    for name, kwargs in json.loads(args.env_wrappers).items():
-        module, _, kind = name.rpartition(":")
-        source = _import(module or "gymnasium.wrappers", f"--env-wrappers {name}")
-        try:
-            if not issubclass(getattr(source, kind), gym.Wrapper):  # a checkpoint may name it, so nothing else is run
-                raise TypeError("it is not a gymnasium.Wrapper")
-            env = getattr(source, kind)(env, **kwargs)
-        except (AttributeError, TypeError, ValueError, AssertionError, gym.error.Error) as error:
-            raise UserError(f"--env-wrappers {name} with {json.dumps(kwargs)}: {error}") from None
-    return env
-
-
-def layout_of(observation_space: gym.Space, action_space: gym.Space, args: Args) -> Layout:
-    return Layout(observation_space, choose_groups(observation_space, args))
-
-
-def _box_bounds(space: gym.Space, args: Args) -> dict[str, Tensor]:
-    if not isinstance(space, gym.spaces.Box) or not np.issubdtype(space.dtype, np.floating):
-        raise UserError(f"--env-id {args.env_id} has {space} actions. Choose one with continuous Box actions.")
-    exact_low, exact_high = torch.tensor(space.low).flatten(), torch.tensor(space.high).flatten()
-    low, high = exact_low.float(), exact_high.float()  # where float32 rounds a bound outward, step back in
-    low = low.where(low >= exact_low, low.nextafter(high))
-    high = high.where(high <= exact_high, high.nextafter(low))
-    bounded = high - low < 1e9  # some envs spell "no bound" as a huge number
-    center, scale = torch.where(bounded, (high + low) / 2, 0), torch.where(bounded, (high - low) / 2, 1)
-    return dict(center=center, scale=scale, low=low, high=high, bounded=bounded.float())
-
-
-def make_vector_envs(args: Args, num_envs: int) -> VectorEnvs | None:
-    """The env's natively vectorized form, or None if it has none or its single form is the safer one."""
-    spec = find_spec(args.env_id)
-    if spec.vector_entry_point is None or json.loads(args.env_wrappers):
-        return None
-    env = construct(gym.make_vec, args, spec, num_envs=num_envs)
-    layout = layout_of(env.single_observation_space, env.single_action_space, args)
-    mode, modes = env.metadata.get("autoreset_mode"), gym.vector.AutoresetMode
-    if type(env) is gym.vector.SyncVectorEnv:  # its own reset would write over a final observation that is reused
-        env.autoreset_mode = mode = modes.DISABLED
-    if (mode is None and spec.entry_point is None) or mode in (modes.SAME_STEP, modes.SAME_STEP.value):
-        return VectorEnvs(env, layout)  # GPU simulators do not declare their mode, and reset within the step
-    if mode is not None and num_envs > 1:
-        envs = VectorEnvs(env, layout, lambda mask: env.reset(options={"reset_mask": mask})[0])
-        envs.reset(seed=0)  # an env may ignore the mask: try whether resetting env 0 leaves the others alone
-        envs.action_space.seed(0)
-        envs.step(_any_actions(envs))
-        mask = torch.arange(num_envs, device=envs.device) == 0
-        fresh = layout.flatten(env.reset(options={"reset_mask": mask if envs.device else mask.numpy()})[0])
-        if torch.equal(fresh[1:], envs.obs[1:]):
-            return envs
-    elif mode is not None:  # with one env, every reset is a partial one
-        return VectorEnvs(env, layout, lambda mask: env.reset()[0])
-    env.close()
-    if spec.entry_point is None:
-        raise UserError(
-            f"--env-id {args.env_id} resets on the step after an episode ends, which would put false transitions in "
-            "the data. Give it reset(options={'reset_mask': mask}), same-step resets or a single-env entry_point."
-        )
-    return None
-
-
-def make_single_envs(args: Args, num_envs: int, **extra: Any) -> SingleEnvs:
-    spec = find_spec(args.env_id)
-    require(
-        args, "env_wrappers", lambda x: bool(spec.entry_point or not json.loads(x)), "for an env with a single form"
-    )
-    require(args, "num_envs", lambda _: num_envs <= 2**14, "at most 16,384 a process, for an env without a vector form")
-    envs = [_wrap(construct(gym.make, args, spec, disable_env_checker=True, **extra), args) for _ in range(num_envs)]
-    return SingleEnvs(envs, layout_of(envs[0].observation_space, envs[0].action_space, args))
-
-
-def _layers(env: Any) -> list[Any]:
-    """An env, and every wrapper and env inside it."""
-    if isinstance(env, SingleEnvs | gym.vector.SyncVectorEnv):
-        return [layer for each in env.envs for layer in _layers(each)]
-    return [env, *_layers(env.env)] if isinstance(env, VectorEnvs | gym.Wrapper | gym.vector.VectorWrapper) else [env]
-
-
-def _stateful(env: Any) -> list[tuple[str, Any]]:
-    found = [layer for layer in _layers(env) if "load_state_dict" in dir(layer)]
-    return [(type(x).__name__ if isinstance(x, gym.Wrapper | gym.vector.VectorWrapper) else "env", x) for x in found]
-
-
-def _env_state(envs: Envs) -> dict[str, Any]:
-    """A copy of what the first env and its wrappers keep in `state_dict()`, such as a curriculum's level."""
-    if not (state := {name: layer.state_dict() for name, layer in _stateful(envs.env)}):
-        return {}
-    try:
-        state = tree_map_only(np.generic, np.generic.item, tree_map_only(np.ndarray, torch.tensor, state))
-        torch.save(state, buffer := io.BytesIO())
-        return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True, map_location="cpu")
-    except Exception:
-        raise UserError("The env's state_dict() may hold only numbers, text, arrays, lists and dicts.") from None
-
-
-def _set_env_state(envs: Envs, state: dict[str, Any] | None) -> None:
-    def like(own: Any, saved: Any) -> Any:  # an array comes back as the kind that the env has under that key
-        if isinstance(saved, Tensor):
-            return saved.numpy() if isinstance(own, np.ndarray) else saved.to(getattr(own, "device", "cpu"))
-        both = isinstance(own, dict) and isinstance(saved, dict)
-        return {key: like(own.get(key), x) for key, x in saved.items()} if both else saved
-
-    for name, layer in _stateful(envs):
-        if state and name in state:
-            layer.load_state_dict(like(layer.state_dict(), copy.deepcopy(state[name])))
-
-
-def _check_env(envs: Envs, args: Args) -> None:
-    """Try the env's contract before training, on a second instance unless there may be none."""
-    name, state = f"--env-id {args.env_id}", _env_state(envs)
-    if isinstance(envs.action_space, gym.spaces.Box):
-        reach = _box_bounds(envs.action_space, args)["scale"]
-        if stuck := (reach == 0).nonzero().flatten().tolist():
-            problem = f"{name}: actions {stuck} have equal bounds, so they cannot move. A servo needs a ctrlrange."
-            if len(stuck) == len(reach):
-                raise UserError(problem)
-            warnings.warn(problem, stacklevel=1)
-        if reach.max() >= 50 and (noise := getattr(args, "init_std", 0) * reach.max()) > 2:
-            fix = f"""--env-wrappers '{{"ClipAction": {{}}}}' or --init-std {max(0.4 / reach.max(), MIN_STD):.2g}"""
-            warnings.warn(f"{name}: its bounds make the noise {noise:.0f} wide. If they mean none: {fix}", stacklevel=1)
-    for wrapper in {type(x).__name__ for x in _layers(envs)} & {"NormalizeObservation", "NormalizeReward"}:
-        harm = "whose statistics are not saved, and under which returns are not the task's. Take it off"
-        warnings.warn(f"{name} is wrapped in {wrapper}, {harm}: this script normalizes by itself.", stacklevel=1)
-    with contextlib.ExitStack() as stack:
-        stack.callback(set_rng_states, rng_states())
-        try:
-            another = args.eval_episodes or isinstance(envs, SingleEnvs) and envs.num_envs > 1
-            trial = stack.enter_context(own_envs(args, 1)) if another else envs
-        except Exception as error:
-            raise UserError(f"{name}: evaluation needs a second instance ({error!r}). Add --eval-episodes 0.") from None
-        _set_env_state(trial, state)
-        if isinstance(trial, SingleEnvs):
-            try:
-                result, one = trial.env.reset(), SingleEnvs([trial.env], trial.layout)
-                if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-                    raise ValueError("reset has no two values to unpack")
-                one.obs, one.device = torch.zeros(1, len(one.layout.keys)), one.layout.torch_device(result[0])
-                one.step(_any_actions(one))
-            except (TypeError, ValueError) as error:
-                if not re.search("values to unpack|keyword argument '(seed|options)'", str(error)):
-                    raise
-                raise UserError(
-                    f"{name}: {error}. reset(*, seed=None, options=None) must return (obs, info), and step(action) "
-                    "must return (obs, reward, terminated, truncated, info)."
-                ) from None
-        _set_env_state(trial, state)
-
-
-_SPIKE = 100  # times as far out as anything usual
-_LARGEST_BONUS = 1e3  # a reward up to this is taken as meant, however rare
-
-
-def _without_spikes(x: Tensor, least: Tensor) -> Tensor:
-    """x (T, N, D), with its median in place of each value that is off by more than `least` (D,) and by _SPIKE times
-    more than anything in seven steps of eight. What happens more often than that is no accident."""
-    steps = x.reshape(len(x), -1, len(least)) if len(x) >= 4 else x.reshape(-1, 1, len(least))
-    if x.is_cpu and (steps.amax((0, 1)) - steps.amin((0, 1)) <= least).all():  # as nearly always
-        return x
-    median = steps.mean(1).median(0).values
-    gaps = (steps - median).abs()
-    usual = gaps.amax(1).kthvalue(len(steps) - (len(steps) + 4) // 8, dim=0).values
-    return torch.where(gaps > torch.maximum(_SPIKE * usual, least), median, steps).reshape(x.shape)
-
-
-def _find(rollout: Rollout, layout: Layout, global_step: int, is_bad: Callable[[Tensor], Tensor]) -> str | None:
-    """Name the first bad number that the envs gave."""
-    values = torch.cat([rollout.obs, rollout.final_obs, rollout.rewards[..., None]], dim=-1)
-    names = [f"observation '{key}'" for key in layout.keys] * 2 + ["reward"]
-    for t, env, column in is_bad(values).nonzero()[:1].tolist():
-        where = f"step {t} of the rollout that began at global step {global_step}"
-        return f"The {names[column]} of env {env} is {values[t, env, column]:g} at {where}."
-    return None
-
-
-def check_finite(rollout: Rollout, layout: Layout, global_step: int) -> None:
-    """Stop before a NaN or an infinity reaches a normalizer, where it would stay for good."""
-    if found := _find(rollout, layout, global_step, lambda values: ~values.isfinite()):
-        raise UserError(f"{found} Mend the env: nothing of this rollout was learned or saved.")
-
-
-# ----------------------------------------- Plumbing: metrics and evaluation -------------------------------------------
-
-MAX_EVAL_STEPS = 10_000  # an evaluation episode is cut here, unless the env declares a time limit
-VIDEO_SECONDS, VIDEO_FPS = 10, 20  # at most
-
-
-class Episodes:
-    """Adds up raw rewards into episodes, which run on from one rollout to the next."""
-
-    carry: Tensor | float = 0.0
-
-    def finished(self, rollout: Rollout) -> Tensor:
-        """Return, length and success (at any step; NaN if the env never says) of each episode that ended."""
-        steps, succeeded, reported = torch.ones_like(rollout.rewards), rollout.success > 0, ~rollout.success.isnan()
-        counted = torch.stack([rollout.rewards, steps, succeeded, reported], dim=-1)  # (T, N, 4)
-        sums, self.carry = running_sum(counted.double(), rollout.done[..., None], self.carry)
-        returns, lengths, successes, reports = sums[rollout.done].unbind(1)
-        return torch.stack([returns, lengths, torch.where(reports > 0, successes.sign(), math.nan)], dim=1)
-
-
-def episode_means(episodes: Tensor, prefix: str = "charts/") -> dict[str, float]:
-    means = zip(("episodic_return", "episodic_length", "success_rate"), episodes.nanmean(0).tolist(), strict=True)
-    return {prefix + name: mean for name, mean in means if not math.isnan(mean)}
-
-
-def _floats(values: list[Any]) -> list[float]:
-    return torch.stack(values).flatten().tolist() if values and isinstance(values[0], Tensor) else values
-
-
-def update_metrics(measured: list[dict[str, Any]], batch: Batch, args: Args) -> dict[str, float]:
-    """Averages of what the minibatches measured, for the log alone. One that took no step has no gradient norm."""
-    columns = {name: _floats([row[name] for row in measured if name in row]) for name in measured[0]}
-    finite = {name: [x for x in column if math.isfinite(x)] for name, column in columns.items()}
-    tried, steps = len(columns.get("grad_norm", [])), len(finite.get("grad_norm", []))
-    metrics = {f"losses/{name}": sum(xs) / len(xs) if xs else math.nan for name, xs in finite.items()} | {
-        "losses/explained_variance": (1 - (batch.returns - batch.values).var() / batch.returns.var()).item(),
-        "update/epochs": tried / args.num_minibatches,
-        "update/optimizer_steps": steps,
-        "update/rejected_steps": tried - steps,
-        "update/early_stopped": len(measured) - tried,
-        "update/last_kl": columns["mean_kl_divergence"][-1],
-    }
-    if tried < len(measured):
-        metrics["update/stop_epoch"], metrics["update/stop_minibatch"] = divmod(tried, args.num_minibatches)
-        metrics["update/stop_kl"] = columns["approx_kl"][-1]
-    return metrics
-
-
-def _mostly_rejected(measured: list[dict[str, Any]]) -> bool:
-    norms = _floats([row["grad_norm"] for row in measured if "grad_norm" in row])
-    return 2 * sum(map(math.isfinite, norms)) < len(norms)
-
-
-def rng_states() -> dict[str, Any]:
-    kind, keys, *rest = np.random.get_state()
-    cuda = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
-    numpy = kind, np.asarray(keys).tolist(), *rest
-    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state(), "cuda": cuda}
-
-
-def set_rng_states(states: dict[str, Any]) -> None:
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
-    torch.set_rng_state(states["torch"])
-    if states["cuda"] and torch.cuda.is_available():
-        torch.cuda.set_rng_state(states["cuda"][0])
-
-
-@contextlib.contextmanager
-def own_envs(args: Args, num_envs: int, **extra: Any) -> Iterator[Envs]:
-    """Envs on a random stream of their own, the same every time. Training's stream is put back afterwards."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(set_rng_states, rng_states())
-        seed_everything(derive_seed(args.seed, 1))
-        yield stack.enter_context(contextlib.closing(make_envs(args, num_envs, **extra)))
-
-
-def time_limit(envs: Envs) -> int:
-    return getattr(getattr(envs.env, "spec", None), "max_episode_steps", None) or MAX_EVAL_STEPS
-
-
-def _steps_a_second(envs: Envs) -> float:
-    sim, repeats = envs.env.unwrapped, math.prod(getattr(x, "num_repeats", 1) for x in _layers(envs.env))
-    return (sim.metadata.get("render_fps") or 1 / getattr(sim, "dt", 1 / VIDEO_FPS)) / repeats
-
-
-@torch.no_grad()
-def _play(agent: Agent, envs: Envs, args: Args, seed: int) -> Iterator[Step]:
-    """The steps of the deployed policy, or with --eval-sample of the noisy one, without end."""
-    agent = copy.deepcopy(agent).eval()
-    envs.reset(derive_seed(args.seed, 2, seed))
-    while True:
-        obs, began = envs.obs.to(_device(agent)), time.perf_counter()
-        if args.eval_sample:
-            actions = agent.sample(obs, draw_noise(agent, 1, len(obs))[0])[0]
-        else:
-            actions = agent(envs.layout.select(obs, "actor"))
-        yield Step(*(x.cpu() for x in envs.step(actions)))
-        if args.watch:
-            time.sleep(max(0, began + 1 / _steps_a_second(envs) - time.perf_counter()))
-
-
-def evaluate(agent: Agent, args: Args, env_state: dict[str, Any] | None = None) -> dict[str, float]:
-    """Each env counts its first episode alone: the first N to end would favour short ones."""
-    rounds, results = math.ceil(args.eval_episodes / (1 if args.watch else args.num_envs)), []
-    with own_envs(
-        args, math.ceil(args.eval_episodes / rounds), **{"render_mode": "human"} if args.watch else {}
-    ) as envs:
-        for i in range(rounds):
-            _set_env_state(envs, env_state)
-            playing, totals = torch.ones(envs.num_envs, dtype=torch.bool), torch.zeros(envs.num_envs, 3).double()
-            totals[:, 2] = math.nan  # return, length, success
-            for step in itertools.islice(_play(agent, envs, args, seed=i), time_limit(envs)):
-                totals[:, 0] += step.reward.where(playing, 0)
-                totals[:, 1] += playing
-                totals[:, 2] = totals[:, 2].fmax(step.success.where(playing, math.nan))
-                playing &= ~(step.terminated | step.truncated)
-                if not playing.any():
-                    break
-            else:
-                warnings.warn(f"Evaluation episodes were cut after {time_limit(envs)} steps.", stacklevel=1)
-            results.append(totals)
-    episodes = torch.cat(results)[: args.eval_episodes]
-    if broken := int(episodes[:, 0].isnan().sum()):
-        warnings.warn(f"The mean return leaves out {broken} evaluation episodes with a NaN reward.", stacklevel=1)
-    return episode_means(episodes, prefix="") | {"episodes": args.eval_episodes}
-
-
-def film(agent: Agent, args: Args, seconds: float = VIDEO_SECONDS, env_state: dict[str, Any] | None = None) -> bytes:
-    """The start of the first evaluation episode as an mp4, small and without effects: software rendering is slow."""
-    with own_envs(args, 1, render_mode="rgb_array") as envs:
-        _set_env_state(envs, env_state)
-        env, fps = envs.env.unwrapped, _steps_a_second(envs)
-        frames: list[np.ndarray] = []
-        if renderer := getattr(env, "mujoco_renderer", None):
-            renderer.width, renderer.height = min(renderer.width, 320), min(renderer.height, 240)
-            env.model.vis.quality.offsamples = env.model.light_castshadow[:] = env.model.mat_reflectance[:] = 0
-        stride = math.ceil(fps / VIDEO_FPS)
-        for t, step in enumerate(_play(agent, envs, args, seed=0)):
-            if frames and (step.terminated | step.truncated or t >= seconds * fps):
-                break
-            if t % stride == 0:
-                frame = env.render()  # ManiSkill's is a batch of one, on the GPU if there is one
-                frames.append(np.array(frame.squeeze(0).cpu() if isinstance(frame, Tensor) else frame))
-    imwrite = importlib.import_module("imageio.v3").imwrite
-    return imwrite("<bytes>", frames, extension=".mp4", plugin="FFMPEG", fps=fps / stride, macro_block_size=2)
-
-
-def _deployment(envs: Envs, args: Args) -> dict[str, Any]:
-    """What the env has for a robot's controller, such as its gains. Under wrappers that may no longer hold."""
-    given = {} if json.loads(args.env_wrappers) else getattr(_layers(envs)[-1], "deployment", {})
-    return json.loads(strict_json(given))
-
-
-def _compare_deployment(checkpoint: dict[str, Any], now: dict[str, Any], source: Any) -> None:
-    if changed := [key for key, x in checkpoint["run"].get("deployment", {}).items() if now.get(key, x) != x]:
-        warnings.warn(f"{source} was trained with another {', '.join(changed)} than the env has now.", stacklevel=1)
-
-
-def export_onnx(agent: Agent, path: str | Path, deployment: dict[str, Any] | None = None) -> None:
-    """One file from raw actor observations to the env's actions. Its metadata has their layout, and `deployment`."""
-    policy, sizes = copy.deepcopy(agent).cpu().eval(), agent.layout.groups["actor"]
-    options: Any = dict(input_names=["obs"], output_names=["actions"], dynamic_shapes=[{0: "batch"}], verbose=False)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program: Any = torch.onnx.export(policy, (torch.zeros(2, sum(sizes.values())),), dynamo=True, **options)
-    metadata = (deployment or {}) | {"obs_layout": [{"key": key, "size": n} for key, n in sizes.items()]}
-    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
-    write_file(Path(path), program.model_proto.SerializeToString())
-
-
-def check_outputs(agent: Agent, args: Args) -> None:
-    """Find out now, not after training, whether the export, the video and W&B can work."""
-    for name, package in (("export", "onnxscript"), ("capture_video", "imageio_ffmpeg"), ("track", "wandb")):
-        if getattr(args, name) and not importlib.util.find_spec(package):
-            raise UserError(f"{flag(name, True)} needs a package: pip install {package.replace('_', '-')}")
-    if args.export:
-        write_file(trial := Path(f"{args.export}.trial"), b"")
-        trial.unlink()
-    if args.capture_video:
-        try:
-            film(agent, args, seconds=0)
-        except Exception as error:
-            raise UserError(
-                f"--capture-video cannot film {args.env_id}: {error}. The env needs render_mode='rgb_array' and, for "
-                "MuJoCo without a display, EGL (apt install libegl1 libgl1-mesa-dri). Or drop the flag."
-            ) from None
-
-
-# ----------------------------------------------- Plumbing: checkpoints ------------------------------------------------
-
-FORMAT_VERSION = 1
-MAX_CHECKPOINT_BYTES = 8 * 2**30
-_HOW_TO_MEND = "Copy it again, or put a copy of another checkpoint of that run, such as best.pt, under its name."
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. What was saved before is intact.") from None
-
-
-def write_file(path: Path, data: bytes) -> None:
-    """Atomic: whenever the process dies or the disk fills, `path` is the old file or the new one, whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(partial, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-def save_checkpoint(path: str | Path, checkpoint: dict[str, Any]) -> None:
-    for name, part in checkpoint.items():
-        if name != "run" and not all(x.isfinite().all() for x in tree_leaves(part) if isinstance(x, Tensor)):
-            raise UserError(f"The {name} holds a NaN or an infinity, so {path} is left as it was.")
-    torch.save(checkpoint, buffer := io.BytesIO())
-    write_file(Path(path), buffer.getvalue())
-
-
-def load_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Read plain data only: nothing in the file can run."""
-    problem = "is not a checkpoint of these scripts. Use a run's latest.pt or best.pt."
-    foreign, damaged = problem, f"is cut off or damaged. {_HOW_TO_MEND}"
-    try:  # at each step, `problem` is what it would mean if that step failed
-        with open(path, "rb") as file:
-            problem = damaged if file.read(2) in (b"PK", b"P", b"", b"\0\0") else foreign
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_CHECKPOINT_BYTES:
-                problem = f"holds more than the {MAX_CHECKPOINT_BYTES >> 30} GB that a checkpoint may."
-            elif not archive.testzip():  # torch.load does not look at the checksums
-                problem = foreign
-                checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-                if (version := checkpoint["format_version"]) > FORMAT_VERSION:
-                    problem = f"has the newer format {version}. This script reads up to {FORMAT_VERSION}: upgrade it."
-                elif {"spaces", "agent"} <= checkpoint.keys():
-                    return checkpoint | {"args": _completed(checkpoint["args"])}
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}. Name a run's .pt file.") from None
-    except Exception:
-        pass
-    raise UserError(f"{path} {problem}")
-
-
-def spaces_of(agent: Agent) -> dict[str, Any]:
-    sizes = {f"{group} observations": agent.layout.groups[group] for group in ("actor", "critic")}
-    return sizes | {"actions": agent.action_space.shape}
-
-
-def _describe(space: Any) -> Any:
-    """An array's space as plain data, which `_space` builds it from again."""
-    fields = {name: getattr(space, name) for name in ("low", "high", "n", "nvec", "start") if hasattr(space, name)}
-    return {name: np.asarray(value).tolist() for name, value in fields.items()} | {"dtype": str(space.dtype)}
-
-
-def _space(described: dict[str, Any]) -> gym.Space:
-    fields: Any = {name: np.array(x, described["dtype"])[()] for name, x in described.items() if name != "dtype"}
-    if "low" in fields:
-        return gym.spaces.Box(**fields, shape=fields["low"].shape, dtype=described["dtype"])
-    discrete = gym.spaces.MultiDiscrete if "nvec" in fields else gym.spaces.Discrete
-    return discrete(**fields) if "start" in fields else gym.spaces.MultiBinary(described["n"])
-
-
-@torch.no_grad()
-def _deployed(agent: Agent, obs: Tensor) -> Tensor:
-    return copy.deepcopy(agent).cpu().eval()(obs).float()
-
-
-def _interface(agent: Agent, obs: Tensor) -> dict[str, Any]:
-    """The spaces, and the actions for a few observations: they show whether a reader has the writer's policy."""
-    layout, obs = agent.layout, agent.layout.select(obs, "actor").to("cpu", copy=True)
-    seen = {key: (path, _describe(leaf)) for key, (path, leaf) in leaves(layout.space).items() if key in layout.keys}
-    return {"interface": json.dumps([seen, _describe(agent.action_space)]), "example": (obs, _deployed(agent, obs))}
-
-
-def refuse_changes(args: Args, saved: dict[str, Any], names: Sequence[str], source: Any, fix: str) -> None:
-    for name in filter(saved.__contains__, names):
-        before, now = saved[name], getattr(args, name, _ABSENT.get(name, saved[name]))
-        if now != before and not (name == "env_kwargs" and json.loads(str(now)) == json.loads(before)):
-            raise UserError(f"{source} was made with {flag(name, before)}, not {flag(name, now)}. {fix}")
-
-
-def restore(parts: dict[str, Any], checkpoint: dict[str, Any], args: Args, source: Any) -> None:
-    """Load the parts (agent, optimizer, ...) that the checkpoint has, if they are for this env and this network."""
-    agent, run = parts["agent"], checkpoint.get("run", {})
-    fix = f"If the script was edited, use the run's own copy: {Path(str(source)).parent / run.get('script', '*.py')}"
-    refuse_changes(args, checkpoint["args"], NETWORK_FLAGS, source, "Keep that value, or train from scratch.")
-    for name, size in spaces_of(agent).items():
-        if (saved := checkpoint["spaces"].get(name)) != size:
-            raise UserError(f"{source} is for {name} of size {saved}, but --env-id {args.env_id} has {size}.")
-    for name in filter(checkpoint.__contains__, parts):
-        try:
-            parts[name].load_state_dict(checkpoint[name])
-        except (RuntimeError, ValueError, KeyError) as error:
-            raise UserError(f"The {name} in {source} does not fit this script's: {error}\n{fix}") from None
-    if "example" in run:  # older checkpoints have none
-        (obs, actions), space = run["example"], _space(json.loads(run["interface"])[1])
-        if gym.spaces.flatten_space(space) != gym.spaces.flatten_space(_space(_describe(agent.action_space))):
-            problem = (
-                f"was trained with the action bounds {space}, and its actions are rescaled to {agent.action_space}"
-            )
-            warnings.warn(f"{source} {problem}.", stacklevel=1)
-        elif not torch.allclose(_deployed(agent, obs), actions, rtol=1e-3, atol=1e-4 * actions.abs().max() + 1e-6):
-            warnings.warn(f"This script computes other actions than the one that wrote {source}. {fix}", stacklevel=1)
-
-
-def load_policy(path: str | Path) -> Callable[[Any], Any]:
-    """The deployed policy, from an observation as the env gives it (or a batch of them) to the env's action."""
-    checkpoint = load_checkpoint(path)
-    args = Args(**{name: x for name, x in checkpoint["args"].items() if name in Args.__annotations__})
-    with torch.random.fork_rng(devices=[]):
-        if "interface" in checkpoint["run"]:
-            seen, actions = json.loads(checkpoint["run"]["interface"])
-            found, action_space = {key: (route, _space(leaf)) for key, (route, leaf) in seen.items()}, _space(actions)
-        else:  # only the env can say what an older checkpoint is for
-            with own_envs(args, 1) as envs:
-                found, action_space = leaves(envs.layout.space), envs.action_space
-        groups = {group: list(checkpoint["spaces"][f"{group} observations"]) for group in ("actor", "critic")}
-        space = gym.spaces.Dict({key: leaf for key, (_, leaf) in found.items()})
-        agent, layout = Agent(Layout(space, groups), action_space, args).eval(), Layout(space, {"": groups["actor"]})
-        restore({"agent": agent}, checkpoint, args, path)
-
-    @torch.no_grad()
-    def policy(obs: Any) -> Any:
-        values = {key: functools.reduce(operator.getitem, found[key][0], obs) for key in groups["actor"]}
-        key, first = next(iter(values.items()))
-        arrays = {key: x.numpy(force=True) if isinstance(x, Tensor) else np.array(x) for key, x in values.items()}
-        one = arrays[key].ndim <= len(found[key][1].shape or ())
-        actions = agent(layout.flatten({key: x[None] if one else x for key, x in arrays.items()}))[0 if one else ...]
-        return actions.to(first.device) if isinstance(first, Tensor) else actions.numpy().astype(action_space.dtype)[()]
-
-    return policy
-
-
-# -------------------------------------------------- Plumbing: a run ---------------------------------------------------
-
-
-def strict_json(value: Any, **options: Any) -> str:
-    """JSON has no NaN or infinity: they become null."""
-    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), **options)
-
-
-def new_run_dir(args: Args) -> Path:
-    name = re.sub(r"[^\w.+-]", "-", f"{args.env_id[-100:]}__{args.exp_name[:100]}__{args.seed}__{int(time.time())}")
-    for attempt in itertools.count(1):
-        folder = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
-        with writing(folder):
-            folder.parent.mkdir(exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                folder.mkdir()
-                break
-    return folder
-
-
-class Interrupts(contextlib.AbstractContextManager):
-    """Holds back signals while the learner is half updated, and lets them through inside `allowed`."""
-
-    received, open = 0, False
-    whole = False  # whether an error came from inside `allowed`
-
-    def __enter__(self) -> "Interrupts":
-        rare = [getattr(signal, f"SIG{name}", None) for name in ("HUP", "QUIT", "USR1", "USR2", "XCPU", "BREAK")]
-        signals = [signal.SIGINT, signal.SIGTERM, *(n for n in rare if n and signal.getsignal(n) == signal.SIG_DFL)]
-        is_main = threading.current_thread() is threading.main_thread()
-        self.before = {number: signal.signal(number, self.handle) for number in signals if is_main}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self.before.items():
-            signal.signal(number, handler)
-
-    def handle(self, number: int, _: object) -> None:
-        self.received = self.received or number
-        if self.open:
-            self.open = False
-            raise KeyboardInterrupt
-
-    @contextlib.contextmanager
-    def allowed(self) -> Iterator[None]:
-        self.open = self.whole = True
-        try:
-            if self.received:
-                raise KeyboardInterrupt
-            yield
-        finally:
-            self.open = False
-        self.whole = False
-
-
-class _Output:
-    """A stream. When nobody reads it any more, as after `| head`, the run ends as it would on SIGTERM."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
-
-    def write(self, text: str) -> None:
-        try:
-            print(text, end="", file=self.stream, flush=True)
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
-            signal.raise_signal(signal.SIGTERM)
-
-
-def _say(*lines: str) -> None:
-    _Output(sys.stdout).write("\n".join(lines) + "\n")
-
-
-class Logger:
-    """Sends metrics to TensorBoard, to W&B and to the progress bar."""
-
-    def __init__(self, args: Args, folder: Path, run_id: str, global_step: int) -> None:
-        self.tracking = args.track
-        if args.track:
-            try:
-                names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "group": args.wandb_group}
-                self.wandb = importlib.import_module("wandb").init(
-                    **names, name=folder.resolve().name, id=run_id, resume="allow", dir=folder, config=vars(args)
-                )
-                self.wandb.define_metric("*", step_metric="global_step")  # W&B's own step cannot go back on resume
-            except Exception as error:
-                raise UserError(f"--track: {error}. Run `wandb login`, or set WANDB_MODE=offline.") from None
-        self.path = folder / f"events.out.tfevents.{time.time():.6f}"
-        with writing(self.path):
-            self.events = RecordWriter(open(self.path, "wb", buffering=0))
-        self.write(file_version="brain.Event:2")
-        self.write(step=global_step + 1, session_log={"status": "START"})  # hides what a killed run logged past here
-        look = dict(unit="step", unit_scale=True, miniters=1, file=_Output(sys.stderr), dynamic_ncols=True)
-        pause = 0.2 if sys.stderr.isatty() else 30
-        self.bar = tqdm(total=args.total_timesteps, initial=global_step, mininterval=pause, delay=1e-9, **look)
-
-    def write(self, **event: Any) -> None:
-        with writing(self.path):  # one event for all tags: SummaryWriter's one for each costs ten times as much
-            self.events.write(Event(wall_time=time.time(), **event).SerializeToString())
-
-    def log(self, metrics: dict[str, float], global_step: int) -> None:
-        self.write(step=global_step, summary={"value": [{"tag": k, "simple_value": v} for k, v in metrics.items()]})
-        self.track(lambda: metrics, global_step)
-        if "charts/episodic_return" in metrics:
-            self.bar.set_postfix_str(f"return {metrics['charts/episodic_return']:.1f}", refresh=False)
-        self.bar.update(global_step - self.bar.n)
-
-    def log_video(self, path: Path, global_step: int) -> None:
-        self.track(lambda: {"video": sys.modules["wandb"].Video(str(path), format="mp4")}, global_step)
-
-    def track(self, make_data: Callable[[], dict], global_step: int) -> None:
-        try:
-            if self.tracking:
-                self.wandb.log(make_data() | {"global_step": global_step})
-        except Exception as error:
-            warnings.warn(f"W&B failed, and training goes on without it: {error}", stacklevel=1)
-            self.tracking = False
-
-    def close(self, failed: bool) -> None:
-        self.events.close()
-        self.bar.close()
-        with contextlib.suppress(Exception):  # there is no W&B run, or it has failed: the results are on disk
-            self.wandb.finish(exit_code=int(failed))
-
-
-class Run:
-    """A run's folder and counters. It resumes on entry, and whatever ends it, it leaves through `__exit__`."""
-
-    def __init__(self, args: Args, parts: dict[str, Any], interrupts: Interrupts, envs: Envs | None = None) -> None:
-        self.args, self.parts, self.agent, self.interrupts, self.envs = args, parts, parts["agent"], interrupts, envs
-        self.flags = dict(vars(args))  # as the run began, whatever the loop anneals
-        self.global_step = self.num_updates = self.first_step = self.bad_updates = 0
-        self.best_return, self.started, self.filming = -math.inf, time.perf_counter(), 0.0
-        self.run_id, self.already_finished, self.last_update = uuid.uuid4().hex[:12], args.check, LastUpdate()
-        self.metrics: dict[str, float] = {}  # the last value of each tag
-        self.eval: dict[str, float] | None = None
-        self.summary: dict[str, Any] = {}
-        self.env_state: dict[str, Any] = {}
-        self.judge: Callable[[dict, dict], dict[str, float]] | None = None  # gives a "score" to choose best.pt by
-        self._deployment = _deployment(envs, args) if envs else {}
-        self._example, self._warned = torch.zeros(1, len(self.agent.layout.keys)), False
-
-    def __enter__(self) -> "Run":
-        args = self.args
-        if args.checkpoint and args.run_dir and Path(args.run_dir).resolve() == Path(args.checkpoint).resolve().parent:
-            raise UserError(f"--run-dir {args.run_dir} holds --checkpoint. Name another, or drop --checkpoint.")
-        if args.checkpoint and starting_point(args) == Path(args.checkpoint):
-            self.load(load_checkpoint(args.checkpoint), args.checkpoint)
-            self.first_step = self.global_step
-            more = f"an update more than the checkpoint's {self.global_step} steps (or add --evaluate)"
-            require(args, "total_timesteps", lambda x: x >= self.global_step + args.batch_size, more)
-        if args.check:
-            return self
-        self.folder = Path(args.run_dir) if args.run_dir else new_run_dir(args)
-        with writing(self.folder), contextlib.ExitStack() as on_error:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.lock = filelock.FileLock(self.folder / ".lock")  # the system frees it when its process dies
-            try:
-                on_error.enter_context(self.lock.acquire(timeout=1))
-            except filelock.Timeout:
-                raise UserError(f"--run-dir {self.folder} is in use by another process. Name another.") from None
-            self.resume()
-            if not self.already_finished:
-                self.begin()
-            on_error.pop_all()
-        return self
-
-    @property
-    def has_budget(self) -> bool:
-        return not self.already_finished and self.global_step + self.args.batch_size <= self.args.total_timesteps
-
-    def load(self, checkpoint: dict[str, Any], source: Any) -> None:
-        """Go on from a checkpoint. Starting values give way to saved ones, unless their flag has changed."""
-        args, optimizer, saved = self.args, self.parts["optimizer"], checkpoint["args"]
-        options = [group.copy() for group in optimizer.param_groups]
-        restore(self.parts, checkpoint, args, source)
-        _compare_deployment(checkpoint, self._deployment, source)
-        for group, ours in zip(optimizer.param_groups, options, strict=True):
-            group.update(ours, lr=group["lr"])  # torch has put the saved options over this script's
-        set_rng_states(checkpoint["rng"])
-        self.global_step, self.num_updates = checkpoint["global_step"], checkpoint["num_updates"]
-        if self.envs and args.env_id == saved["env_id"]:
-            self.env_state = checkpoint["run"].get("env", {})
-            _set_env_state(self.envs, self.env_state)
-        if args.seed != saved["seed"]:
-            seed_everything(args.seed)
-        if args.learning_rate != saved["learning_rate"]:
-            optimizer.param_groups[0]["lr"] = args.learning_rate
-        if hasattr(args, "init_std") and args.init_std != saved.get("init_std"):
-            self.agent.set_std(args.init_std)
-
-    def resume(self) -> None:
-        args, latest, self.summary = self.args, self.folder / "latest.pt", _read_summary(self.folder)
-        self.run_id, finished = self.summary.get("run_id", self.run_id), self.summary.get("status") == "finished"
-        if latest.exists():
-            checkpoint = load_checkpoint(latest)
-            if checkpoint.keys() - {*self.parts, *"format_version args spaces global_step num_updates rng run".split()}:
-                owner = checkpoint["run"].get("script", "another script")
-                raise UserError(f"The run in {self.folder} is {owner}'s. Resume it with that, or use a new --run-dir.")
-            self.compare_flags(checkpoint["args"])
-            self.load(checkpoint, latest)
-            run = checkpoint["run"]
-            self.run_id, self.first_step, self.metrics, self.eval = map(
-                run.get, ("run_id", "first_step", "train", "eval")
-            )
-            self.best_return = -math.inf if run["best_return"] is None else run["best_return"]
-            self.last_update = LastUpdate(*run["last"]) if "last" in run else _from_tags(run["train"], args)
-            self.started -= run["elapsed_s"]
-            self.already_finished = finished and not self.has_budget
-            if self.already_finished and args.export:
-                export_onnx(self.agent, args.export, run.get("deployment"))
-            done = f"The run in {self.folder} is finished. Raise --total-timesteps to go on."
-            _say(done if self.already_finished else f"Resuming at step {self.global_step}, update {self.num_updates}")
-        elif finished or (self.folder / "best.pt").exists():
-            self.global_step = self.summary.get("global_step", 0)
-            if not finished or self.has_budget or args.export not in (None, self.summary["args"]["export"]):
-                raise UserError(f"--run-dir {self.folder} holds a run, but no latest.pt to resume. {_HOW_TO_MEND}")
-            self.compare_flags(self.summary["args"])  # it ran with --no-save-model
-            self.already_finished = True
-            _say(f"The run in {self.folder} is finished.")
-
-    def compare_flags(self, saved: dict[str, Any]) -> None:
-        """Refuse the changes that would make this another run, and print the others."""
-        fixed = [*RUN_FLAGS, *NETWORK_FLAGS, "env_wrappers", "best_by_style"]
-        fixed += ["checkpoint"] * bool(self.args.checkpoint)
-        refuse_changes(self.args, _ABSENT | saved, fixed, f"The run in {self.folder}", "Use a new --run-dir.")
-        for name, before in saved.items():
-            if name != "run_dir" and (value := getattr(self.args, name, before)) != before:
-                _say(f"Changed: {flag(name, before)} is now {flag(name, value)}")
-
-    def begin(self) -> None:
-        _say(f"Run folder: {self.folder}", *(f"{name}: {size}" for name, size in spaces_of(self.agent).items()))
-        source, self._script = Path(__file__).read_bytes(), self.folder / Path(__file__).name
-        if self._script.exists() and self._script.read_bytes() != source:  # edited since the run began: keep both
-            self._script = self._script.with_stem(f"{self._script.stem}_from_step_{self.global_step}")
-        write_file(self._script, source)
-        self.first_update = self.num_updates
-        with self.interrupts.allowed():  # W&B may wait for a login or for the network
-            self.logger = Logger(self.args, self.folder, self.run_id, self.global_step)
-        self.write_summary("running")
-
-    @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
-        self._began = time.perf_counter()
-        with self.interrupts.allowed():
-            yield
-        self._collected = time.perf_counter()
-
-    def check(self, rollout: Rollout) -> None:
-        """Refuse a NaN or an infinity from the env, and warn of its first spike."""
-        self._example, layout = rollout.obs[-1, :8], self.agent.layout
-        peak = torch.stack([bound for x in (rollout.obs, rollout.final_obs, rollout.rewards) for bound in x.aminmax()])
-        if not peak.isfinite().all():
-            check_finite(rollout, layout, self.global_step)
-        if not self._warned and (peak[:4].abs().max() > 10 * _LARGEST_BONUS or peak[4:].abs().max() > _LARGEST_BONUS):
-            least = peak.new_tensor([10] * 2 * len(layout.keys) + [1]) * _LARGEST_BONUS
-            if found := _find(rollout, layout, self.global_step, lambda x: x != _without_spikes(x, least)):
-                self._warned = True
-                warnings.warn(f"{found} Normalizers clip such spikes and leave them out. Check the env.", stacklevel=1)
-
-    def count_and_log(self, metrics: dict[str, float]) -> None:
-        """An update is done."""
-        self.global_step, self.num_updates = self.global_step + self.args.batch_size, self.num_updates + 1
-        if self.envs:
-            metrics["time/rollout"] = self._collected - self._began
-            metrics["time/update"] = time.perf_counter() - self._collected
-        metrics["charts/learning_rate"] = self.parts["optimizer"].param_groups[0]["lr"]
-        self.log(metrics | {"charts/SPS": self.progress()["sps"]})
-        self.bad_updates = self.bad_updates + 1 if self.last_update.mostly_rejected else 0
-        if self.bad_updates >= 5:
-            culprits = [tag for tag, value in metrics.items() if not math.isfinite(value)] or ["losses/grad_norm"]
-            raise UserError(
-                f"Gradients were not finite for {self.bad_updates} updates in a row, nor {', '.join(culprits)}. "
-                "Check the loss and the size of observations and rewards, or lower --learning-rate."
-            )
-        self.env_state = _env_state(self.envs) if self.envs else {}
-
-    def evaluate_if_due(self) -> None:
-        if self.args.eval_interval and self.num_updates % self.args.eval_interval == 0 and self.has_budget:
-            self.evaluate()
-
-    def save_if_due(self) -> None:
-        if self.args.save_interval and self.num_updates % self.args.save_interval == 0:
-            self.save(*[f"update_{self.num_updates}.pt"] * self.args.keep_checkpoints)
-
-    def record(self, metrics: dict[str, float]) -> None:
-        """The last three steps of `train` in one, for a loop that has only an update's tags."""
-        self.last_update = _from_tags(metrics, self.args)
-        spread = self.agent.sample(self._example.to(_device(self.agent)), draw_noise(self.agent, 0, 1).sum(0))[3]
-        self.count_and_log(metrics | {"charts/action_std": spread.exp().mean().item()})
-        self.evaluate_if_due()
-        self.save_if_due()
-
-    def log(self, metrics: dict[str, float]) -> None:
-        self.metrics |= metrics
-        self.logger.log(metrics, self.global_step)
-
-    def evaluate(self) -> None:
-        with self.interrupts.allowed():
-            result = evaluate(self.agent, self.args, self.env_state) if self.args.eval_episodes else None
-            judged = self.judge(result, self.env_state) if result and self.judge else {}
-            began = time.perf_counter()  # until the closing one, videos get a twentieth of the time
-            if self.args.capture_video and (not self.has_budget or self.filming < (began - self.started) / 20):
-                path = self.folder / "videos" / f"step_{self.global_step}.mp4"
-                write_file(path, film(self.agent, self.args, env_state=self.env_state))
-                self.logger.log_video(path, self.global_step)
-                self.filming += time.perf_counter() - began
-        if result:
-            self.eval = result
-            self.log({f"eval/{name}": value for name, value in (result | judged).items() if name != "episodes"})
-            if (score := judged.get("score", result.get("episodic_return", -math.inf))) > self.best_return:
-                self.save()  # so that no kill leaves best.pt alone, or latest.pt with a best that is not on disk
-                self.best_return = score
-                self.save("best.pt")
-
-    def progress(self) -> dict[str, Any]:
-        elapsed = time.perf_counter() - self.started
-        sps = (self.global_step - self.first_step) / elapsed
-        return {"run_id": self.run_id, "elapsed_s": elapsed, "sps": sps, "train": self.metrics, "eval": self.eval}
-
-    def save(self, *also: str) -> None:
-        if self.args.save_model:
-            run = self.progress() | {"first_step": self.first_step, "best_return": self.best_return}
-            run |= {"last": dataclasses.astuple(self.last_update), "script": self._script.name}
-            run |= {"deployment": self._deployment}
-            checkpoint = {name: part.state_dict() for name, part in self.parts.items()} | {
-                "format_version": FORMAT_VERSION,
-                "args": self.flags,
-                "spaces": spaces_of(self.agent),
-                "global_step": self.global_step,
-                "num_updates": self.num_updates,
-                "rng": rng_states(),
-                "run": json.loads(strict_json(run)) | {"env": self.env_state} | _interface(self.agent, self._example),
-            }
-            for name in (*also, "latest.pt"):
-                save_checkpoint(self.folder / name, checkpoint)
-        self.write_summary("running")
-
-    def write_summary(self, status: str) -> None:
-        packages = [name for name in ("torch", "gymnasium", "numpy", "mujoco") if name in sys.modules]
-        versions = {"python": sys.version.split()[0]} | {name: str(sys.modules[name].__version__) for name in packages}
-        counters = {"status": status, "global_step": self.global_step, "num_updates": self.num_updates}
-        self.summary = counters | self.progress() | {"args": self.flags, "versions": versions}
-        write_file(self.folder / "summary.json", strict_json(self.summary, indent=2).encode())
-
-    def end(self, error: BaseException | None) -> str:
-        """Save the learner if it is whole, finish if nothing is in the way, and give the status."""
-        stopped = isinstance(error, KeyboardInterrupt) or error is not None and self.interrupts.received > 0
-        if (
-            error is None or self.interrupts.whole or type(error) is KeyboardInterrupt
-        ) and self.num_updates > self.first_update:
-            self.save()
-        if error is None:
-            with contextlib.suppress(KeyboardInterrupt):
-                self.evaluate()
-                self.save()
-                if self.args.export:
-                    export_onnx(self.agent, self.args.export, self._deployment)
-                return "finished"
-        return "interrupted" if stopped or error is None else "failed"
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        status = "failed"
-        with contextlib.ExitStack() as stack:  # these run last to first, each even if the one before it fails
-            if not self.args.check:
-                stack.callback(self.lock.release)
-            if not self.already_finished:
-                stack.callback(lambda: self.logger.close(failed=status == "failed"))
-                stack.callback(lambda: self.write_summary(status))
-                status = self.end(error)
-        if status == "interrupted":
-            _say(f"Interrupted at step {self.global_step}. To go on, add: --run-dir {shlex.quote(str(self.folder))}")
-            sys.exit(128 + (self.interrupts.received or signal.SIGINT))
-
-
-def evaluate_checkpoint(args: Args, device: torch.device) -> dict[str, Any]:
-    checkpoint = load_checkpoint(str(args.checkpoint))
-    env_state = checkpoint["run"].get("env") if args.env_id == checkpoint["args"]["env_id"] else None
+def evaluate_checkpoint(args: Args) -> dict[str, float]:
+    check_args(args)
+    device = set_up_torch(args)
     with own_envs(args, 1) as envs:
         agent = Agent(envs.layout, envs.action_space, args).to(device)
-        _compare_deployment(checkpoint, _deployment(envs, args), args.checkpoint)
-        can_show = "human" in getattr(envs.env, "metadata", {}).get("render_modes", ())
-        require(args, "watch", lambda x: not x or can_show, "for an env that has render_mode='human'")
-        blind = sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"} & os.environ.keys()
-        if args.watch and blind and hasattr(envs.env.unwrapped, "mujoco_renderer"):  # its window would abort us
-            raise UserError("--watch needs a display. Without one, use --capture-video.")
-        if args.watch and blind:
-            warnings.warn("There is no display for --watch. Without one, use --capture-video.", stacklevel=1)
-    restore({"agent": agent}, checkpoint, args, args.checkpoint)
-    check_outputs(agent, args)
-    if args.check:
-        return {"eval": None}
-    if args.capture_video:
-        path = Path(args.run_dir or Path(str(args.checkpoint)).parent, "videos", f"evaluate_{time.time_ns()}.mp4")
-        write_file(path, film(agent, args, env_state=env_state))
-        print(f"Video: {path}")
-    if args.export:
-        export_onnx(agent, args.export, checkpoint["run"].get("deployment"))
-    return {"eval": evaluate(agent, args, env_state) if args.eval_episodes else {"episodes": 0}}
-
-
-@contextlib.contextmanager
-def _open_run(args: Args, parts: dict[str, Any], envs: Envs) -> Iterator[Run]:
-    check_outputs(parts["agent"], args)
-    with Interrupts() as interrupts, Run(args, parts, interrupts, envs) as run:
-        yield run
+    saved = restore({"agent": agent}, Path(str(args.checkpoint)), args, NETWORK_FLAGS)
+    return kit.runs.show(globals(), agent, envs, saved, args) if kit else evaluate(agent, args, {})
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"):  # each leaves as Ctrl-C does
+        if not kit and hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
     try:
         args = parse_args(argv)
-        if args.capture_video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-            os.environ.setdefault("MUJOCO_GL", "egl")
-        if args.evaluate:
-            check_args(args)
-            summary = evaluate_checkpoint(args, set_up_torch(args))
-        else:
-            summary = train(args)
-    except UserError as error:
+        summary = {"eval": evaluate_checkpoint(args)} if args.evaluate else train(args)
+    except gym.error.Error as error:
         sys.exit(f"error: {error}")
+    except filelock.Timeout:
+        sys.exit(f"error: --run-dir {args.run_dir} is in use by another process. Name another.")
     except KeyboardInterrupt:
         sys.exit(130)
-    if summary and summary["eval"]:
-        print(strict_json(summary["eval"]))
+    if summary.get("eval"):
+        print(json.dumps(summary["eval"]))
 
-
-# -------------------------- Plumbing: names that programs may call, though `train` does not ---------------------------
-
-
-def _from_tags(tags: dict[str, float], args: Args) -> LastUpdate:
-    if not tags:
-        return LastUpdate()
-    stopped_at = tags["update/epochs"] / args.update_epochs if tags["update/early_stopped"] else None
-    return LastUpdate(
-        tags["update/last_kl"], stopped_at, tags["update/rejected_steps"] > tags["update/optimizer_steps"]
-    )
-
-
-def schedule_lr(optimizer: Any, last: dict[str, float], global_step: int, args: Args) -> None:
-    set_learning_rates(optimizer, _from_tags(last, args), global_step, args)
-
-
-def _act(self: Agent, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean, and the env's action with `noise` added, which the caller has scaled."""
-    mean = self.sample(obs, noise)[2]
-    return mean, self.to_env((mean + noise).nan_to_num())
-
-
-def _sampler(agent: Agent, act: Callable) -> Callable:
-    def sample(obs: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-        spread = agent.sample(obs, noise)[3]
-        mean, env_action = act(obs, noise * spread.exp())
-        return env_action, mean + noise * spread.exp(), mean, spread
-
-    return sample
-
-
-Agent.act = _act  # type: ignore[attr-defined]
 
 if __name__ == "__main__":
     main()

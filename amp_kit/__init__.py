@@ -16,7 +16,7 @@ for _name in ("2D", "3D"):
     gym.register(
         f"Humanoid{_name}-v0",
         entry_point=f"amp_kit.humanoid:Humanoid{_name}",
-        vector_entry_point=f"amp_kit.humanoids:Humanoids{_name}" if _BATCHED else None,
+        vector_entry_point=f"amp_kit.batched_humanoids:Humanoids{_name}" if _BATCHED else None,
         max_episode_steps=300,
     )
 for _name, _kwargs in (("Robot", {}), ("G1", {"description": str(Path(__file__).parent / "legged" / "g1.toml")})):

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
+import gymnasium as gym
 import tyro
 
-from amp_kit.errors import KitError, trainer_errors
+from ppo_kit.errors import KitError
 
 # The commands import MuJoCo themselves, because it picks its renderer on import and `main` chooses that first.
 
@@ -49,19 +50,19 @@ def convert(
         joint_order: the order of a robot's columns, whatever their names; detected if unset and they have none
         features: also write the environment's motion features, to train in a simulator that cannot take qpos
     """
-    import ppo_amp
     from amp_kit.clip import save_clip
     from amp_kit.convert import convert_motion
     from amp_kit.envs import features_of, make_env
     from amp_kit.joint_names import read_mapping
+    from amp_kit.loading import fit_qpos
 
     if out.suffix != ".npz" or out.resolve() == Path(source).resolve():
         raise KitError(f"the output {out} must end in .npz and differ from the source")
     env = make_env(env_id, env_kwargs)
     names = read_mapping(mapping) if mapping else None
     result = convert_motion(source, env.model, names, start, end, mirror, up, fps, quaternions, joint_order)
-    with trainer_errors(), warnings.catch_warnings(action="ignore"):  # the report has the warnings, with their times
-        qpos = ppo_amp.fit_qpos(source, vars(result), env.model, env.dt)  # write only what the trainer will take
+    with warnings.catch_warnings(action="ignore"):  # the report has the warnings, with their times
+        qpos = fit_qpos(source, vars(result), env.model, env.dt)  # write only what the trainer will take
     if features:
         save_clip(out, env.model, qpos[1:], 1 / env.dt, **features_of(qpos, env_id, env_kwargs))
     else:
@@ -80,14 +81,13 @@ def preview(
         env_kwargs: a JSON object of arguments for the environment
         video: the .mp4 or .gif to write; unset, an .mp4 beside the clip
     """
-    import ppo_amp
     from amp_kit.envs import make_env
+    from amp_kit.loading import load_motion
     from amp_kit.preview import find_problems, write_video
 
     env = make_env(env_id, env_kwargs)
     warnings.filterwarnings("ignore", ".*outside its range")  # listed below, with their times
-    with trainer_errors():
-        qpos = ppo_amp.load_motion(str(clip), env.model, env.dt)  # exactly what the trainer will see
+    qpos = load_motion(str(clip), env.model, env.dt)  # exactly what the trainer will see
     print(*find_problems(env.model, qpos, 1 / env.dt) or ["no limit violations and no floor penetration"], sep="\n")
     if feet := getattr(env, "deployment", {}).get("feet"):
         print(f"feet: {', '.join(feet)}. If anything else touches the floor, the episode ends")
@@ -103,6 +103,7 @@ def score(
     episodes: int = 20,
     seconds: float = 10.0,
     seed: int = 0,
+    script: Path | None = None,
 ) -> None:
     """Measure a policy's gait without the discriminator: pose error and swing (m), speed (m/s) and fall rate, as JSON.
 
@@ -113,16 +114,22 @@ def score(
         episodes: how many episodes to play
         seconds: how long each lasts, unless the body falls
         seed: seeds the episodes
+        script: an edited copy of a script, if the policy is its own
     """
-    from amp_kit.playback import command_errors, play, score_playback
+    from amp_kit.playback import play, score_playback
 
-    misses: list = []
-    with trainer_errors():
-        playback = play(checkpoint, env_kwargs, episodes, seconds, seed, misses)
-        print(json.dumps(score_playback(playback, motions) | command_errors(misses)))
+    print(json.dumps(score_playback(play(checkpoint, script, env_kwargs, episodes, seconds, seed), motions)))
 
 
-def record(out: Path, /, checkpoint: str, env_kwargs: str | None = None, seconds: float = 10.0, seed: int = 0) -> None:
+def record(
+    out: Path,
+    /,
+    checkpoint: str,
+    env_kwargs: str | None = None,
+    seconds: float = 10.0,
+    seed: int = 0,
+    script: Path | None = None,
+) -> None:
     """Turn one episode of a trained policy into a clip, without the first second, in which it gets going.
 
     Args:
@@ -131,14 +138,14 @@ def record(out: Path, /, checkpoint: str, env_kwargs: str | None = None, seconds
         env_kwargs: a JSON object of arguments for the environment; unset, those it was trained with
         seconds: how long the episode lasts, unless the body falls
         seed: seeds the episode
+        script: an edited copy of a script, if the policy is its own
     """
     from amp_kit.clip import save_clip
     from amp_kit.playback import play
 
     if out.suffix != ".npz":
         raise KitError(f"the output {out} must end in .npz")
-    with trainer_errors():
-        _, model, fps, [episode] = play(checkpoint, env_kwargs, 1, seconds, seed)
+    _, model, fps, [episode] = play(checkpoint, script, env_kwargs, 1, seconds, seed)
     save_clip(out, model, episode.qpos, fps)
     print(f"wrote {out}: {len(episode.qpos) / fps:.1f} s" + ", ending in a fall" * episode.fell)
 
@@ -149,7 +156,7 @@ def main(argv: list[str] | None = None) -> None:
     commands: dict[str, Callable] = {"convert": convert, "preview": preview, "score": score, "record": record}
     try:
         tyro.extras.subcommand_cli_from_dict(commands, prog="amp_kit", args=argv)
-    except KitError as error:
+    except gym.error.Error as error:
         sys.exit(f"error: {error}")
 
 

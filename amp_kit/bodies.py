@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from batched_mujoco import BatchedEnv
-from ppo_sweep.cores import cpu_quota, usable_cores
+from ppo_kit.cores import cpu_quota, usable_cores
 
 
 def count_contacts(spec: mujoco.MjSpec, floor: str, bodies: Sequence[str]) -> None:

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from amp_kit.errors import KitError
 from amp_kit.geometry import about, angle_between, frame, inverse, twist, unit
 from amp_kit.joint_names import ROLES, find_joints
 from amp_kit.motion import SEGMENTS, BodyMotion
 from amp_kit.readers.bvh import Skeleton
 from amp_kit.skeleton import SHIN, SIDES, THIGH
+from ppo_kit.errors import KitError
 
 Points = dict[str, np.ndarray]  # by role
 CHAINS = {("hip", "knee", "ankle"): ("thigh", "shin"), ("shoulder", "elbow", "wrist"): ("upper_arm", "lower_arm")}

@@ -9,8 +9,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from amp_kit.errors import KitError
-from ppo_amp import robot_root
+from amp_kit.models import robot_root
+from ppo_kit.errors import KitError
 
 
 def joint_names(model: mujoco.MjModel) -> list[str]:

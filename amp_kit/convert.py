@@ -8,7 +8,6 @@ import numpy as np
 
 from amp_kit.bones import body_motion
 from amp_kit.edits import drop_repeats, mirror_qpos, repeat_loop, trim
-from amp_kit.errors import KitError
 from amp_kit.motion import JointMotion, frame_rate
 from amp_kit.orders import settle_joints, settle_quaternions
 from amp_kit.preview import find_problems
@@ -17,6 +16,7 @@ from amp_kit.readers.bvh import Skeleton
 from amp_kit.readers.mimickit import humanoid_motion, is_mimickit_humanoid
 from amp_kit.retarget import is_humanoid, retarget
 from amp_kit.robot import map_joints
+from ppo_kit.errors import KitError
 
 
 @dataclass(frozen=True)

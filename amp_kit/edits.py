@@ -8,11 +8,11 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from amp_kit.clip import robot_joints
-from amp_kit.errors import KitError
 from amp_kit.motion import JointMotion, Motion, take
 from amp_kit.readers.deepmimic import LOOP_SECONDS, close_loop, seam_shares
 from amp_kit.twins import MIRROR as MIRROR
 from amp_kit.twins import twin_joints
+from ppo_kit.errors import KitError
 
 
 def drop_repeats(motion: Motion, notes: list[str]) -> Motion:

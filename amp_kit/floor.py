@@ -4,8 +4,8 @@ import mujoco
 import numpy as np
 from scipy.ndimage import gaussian_filter1d, grey_opening, maximum_filter1d
 
+from amp_kit.models import robot_root
 from amp_kit.skeleton import FEET, SHIN, SIDES, THIGH
-from ppo_amp import robot_root
 
 
 def solid_geoms(model: mujoco.MjModel) -> list[int]:

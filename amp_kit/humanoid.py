@@ -16,9 +16,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.mujoco import MujocoEnv
 
-from amp_kit.errors import KitError
 from amp_kit.skeleton import FEET, HANDS, body_xml
 from amp_kit.synthetic import walk_on
+from ppo_kit.errors import KitError
 
 CONTROL_RATE, SUBSTEPS = 30, 4
 

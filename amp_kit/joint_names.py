@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from amp_kit.errors import KitError
 from amp_kit.skeleton import SIDES
+from ppo_kit.errors import KitError
 
 PARTS = ("hip", "knee", "ankle", "shoulder", "elbow", "wrist")
 ROLES = tuple(f"{side}_{part}" for side in SIDES for part in PARTS)

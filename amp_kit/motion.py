@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from amp_kit.errors import KitError
+from amp_kit.loading import MAX_MOTION_BYTES, MAX_MOTION_FPS, MAX_MOTION_FRAMES, QUATERNION_SLACK
 from amp_kit.skeleton import SIDES
-from ppo_amp import MAX_MOTION_BYTES, MAX_MOTION_FPS, MAX_MOTION_FRAMES, QUATERNION_SLACK
+from ppo_kit.errors import KitError
 
 MAX_BYTES, MAX_FRAMES = MAX_MOTION_BYTES, MAX_MOTION_FRAMES
 MAX_VALUE = 1e9  # beyond any length or angle in any unit, and far from overflow

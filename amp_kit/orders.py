@@ -10,10 +10,10 @@ import mujoco
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from amp_kit.errors import KitError
+from amp_kit.models import BALL, FREE, robot_root
 from amp_kit.motion import JointMotion
 from amp_kit.robot import joint_columns, joint_keys, root_joints
-from ppo_amp import BALL, FREE, robot_root
+from ppo_kit.errors import KitError
 
 SAMPLES = 300  # frames that are played
 # A measure is clearly worse when it exceeds the other reading's times the first number, plus the second.

@@ -1,17 +1,22 @@
 """Plays a checkpoint's policy and keeps the body's poses, to score them or to save them as a clip."""
 
 import contextlib
+import importlib
 import math
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
-import torch
 
-import ppo_amp
 from amp_kit.envs import make_env
-from amp_kit.errors import KitError, trainer_errors
+from amp_kit.loading import default_motion, fit_qpos, load_motion
+from amp_kit.models import robot_root
 from amp_kit.scoring import pose_error, swing
+from ppo_kit import policy as policies
+from ppo_kit.errors import KitError
+from ppo_kit.script import import_script
 
 SETTLE_SECONDS = 1.0  # an episode starts at rest: this much of it is not yet a gait
 MAX_SECONDS, MAX_EPISODES = 3600, 10_000
@@ -20,51 +25,49 @@ MAX_SECONDS, MAX_EPISODES = 3600, 10_000
 class Episode(NamedTuple):
     qpos: np.ndarray  # (T, nq), from the end of the first second, or all of an episode that is over by the second
     fell: bool
+    velocity_error: np.ndarray | None  # the mean of info["velocity_error"], where the env has that
 
 
 class Playback(NamedTuple):
-    args: ppo_amp.Args
+    flags: dict[str, Any]
     model: mujoco.MjModel
     fps: float
     episodes: list[Episode]
 
 
-@torch.no_grad()
 def play(
-    checkpoint: str, env_kwargs: str | None, episodes: int, seconds: float, seed: int, misses: list | None = None
+    checkpoint: str, script_path: Path | None, env_kwargs: str | None, episodes: int, seconds: float, seed: int
 ) -> Playback:
-    """The mean action, from the env's own start, until the env terminates or `seconds` are up.
-
-    Where the env has info["velocity_error"], each episode's mean of it is added to `misses`.
-    """
+    """The mean action, from the env's own start, until the env terminates or `seconds` are up."""
     if not (1 <= episodes <= MAX_EPISODES and 0 < seconds <= MAX_SECONDS and 0 <= seed < 2**32):
         raise KitError(f"give 1 to {MAX_EPISODES} --episodes, 0 to {MAX_SECONDS} --seconds and a --seed of 0 or more")
-    args = ppo_amp.parse_args(["--checkpoint", checkpoint, *(["--env-kwargs", env_kwargs] if env_kwargs else [])])
-    ppo_amp.check_args(args)
-    ppo_amp.set_up_torch(args)
-    with contextlib.closing(ppo_amp.make_single_envs(args, 1)) as envs:
-        env, row = envs.envs[0], np.empty((1, len(envs.layout.keys)), np.float32)
-        sim: Any = env.unwrapped
+    script = import_script(script_path) if script_path else importlib.import_module("ppo_amp")
+    args = script.parse_args(["--checkpoint", checkpoint, *(["--env-kwargs", env_kwargs] if env_kwargs else [])])
+    script.check_args(args)
+    script.set_up_torch(args)
+    saved, policy = script.load_checkpoint(checkpoint), script.load_policy(checkpoint)
+    with contextlib.closing(script.make_envs(args, 1, max_episode_steps=-1)) as envs:  # single, with no time limit
+        env, sim = envs.envs[0], envs.envs[0].unwrapped
         if not isinstance(getattr(sim, "model", None), mujoco.MjModel):
             raise KitError(f"{checkpoint} is for {args.env_id}, which is not a MuJoCo environment")
-        agent = ppo_amp.Agent(envs.layout, envs.action_space, args)
-        ppo_amp.restore({"agent": agent}, saved := ppo_amp.load_checkpoint(checkpoint), args, checkpoint)
-        ppo_amp._compare_deployment(saved, ppo_amp._deployment(envs, args), checkpoint)
-        played, settle = [], round(SETTLE_SECONDS / sim.dt)
-        for episode in range(episodes):
-            obs, _ = env.reset(seed=ppo_amp.derive_seed(seed, episode))
-            poses, errors, fell = [sim.data.qpos.copy()], [], False
-            while not fell and len(poses) <= math.ceil(seconds / sim.dt - 1e-6):  # past the env's time limit, if asked
-                envs.layout.write(row[0], obs)
-                action = agent(envs.layout.select(torch.from_numpy(row), "actor"))[0].numpy()
-                obs, _, fell, _, info = env.step(action.astype(envs.action_space.dtype))
-                poses.append(sim.data.qpos.copy())
-                errors += [info["velocity_error"]] if "velocity_error" in info else []
-            first = settle if len(poses) > 2 * settle else 0
-            played.append(Episode(np.array(poses[first:]), bool(fell)))
-            if errors and misses is not None:
-                misses.append(np.mean(errors[first:], axis=0))
-        return Playback(args, sim.model, 1 / sim.dt, played)
+        policies.compare_deployment(saved, Path(checkpoint), policies.deployment(envs, args))
+        played = [play_episode(env, policy, seconds, script.derive_seed(seed, i)) for i in range(episodes)]
+        return Playback(saved["args"] | vars(args), sim.model, 1 / sim.dt, played)
+
+
+def play_episode(env: Any, policy: Callable, seconds: float, seed: int) -> Episode:
+    (obs, _), sim = env.reset(seed=seed), env.unwrapped
+    memory: list[Any] = []
+    poses, errors, fell = [sim.data.qpos.copy()], [], False
+    while not fell and len(poses) <= math.ceil(seconds / sim.dt - 1e-6):
+        result = policy(obs, *memory)
+        action, *memory = result if isinstance(result, tuple) else [result]
+        obs, _, fell, _, info = env.step(action)
+        poses.append(sim.data.qpos.copy())
+        errors += [info["velocity_error"]] if "velocity_error" in info else []
+    settle = round(SETTLE_SECONDS / sim.dt)
+    first = settle if len(poses) > 2 * settle else 0
+    return Episode(np.array(poses[first:]), bool(fell), np.mean(errors[first:], axis=0) if errors else None)
 
 
 def distance_travelled(model: mujoco.MjModel, qpos: np.ndarray) -> float:
@@ -73,17 +76,17 @@ def distance_travelled(model: mujoco.MjModel, qpos: np.ndarray) -> float:
     for pose in qpos[[0, -1]]:
         data.qpos[:] = pose
         mujoco.mj_kinematics(model, data)
-        places.append(data.xpos[ppo_amp.robot_root(model), :2].copy())
+        places.append(data.xpos[robot_root(model), :2].copy())
     return float(np.linalg.norm(places[1] - places[0]))
 
 
 def score_playback(playback: Playback, motions: tuple[str, ...]) -> dict[str, float]:
     """Against `motions`, or else against the clips that the policy was trained on."""
-    args, model, fps, episodes = playback
-    clips = [ppo_amp.load_motion(path, model, 1 / fps) for path in motions or args.motions]
+    flags, model, fps, episodes = playback
+    clips = [load_motion(path, model, 1 / fps) for path in motions or flags.get("motions", ())]
     if not clips:
-        with contextlib.closing(make_env(args.env_id, args.env_kwargs)) as env, trainer_errors():
-            clips = [ppo_amp.fit_qpos(*ppo_amp.default_motion(env), model, 1 / fps)]
+        with contextlib.closing(make_env(flags["env_id"], flags["env_kwargs"])) as env:
+            clips = [fit_qpos(*default_motion(env), model, 1 / fps)]
     steps = [len(episode.qpos) - 1 for episode in episodes]
     return {
         "pose_error": float(np.average([pose_error(model, e.qpos, clips, fps) for e in episodes], weights=steps)),
@@ -92,7 +95,7 @@ def score_playback(playback: Playback, motions: tuple[str, ...]) -> dict[str, fl
         "episodes": len(episodes),
         "swing": float(np.average([swing(model, e.qpos) for e in episodes], weights=steps)),
         "clip_swing": float(np.mean([swing(model, clip) for clip in clips])),
-    }
+    } | command_errors([e.velocity_error for e in episodes if e.velocity_error is not None])
 
 
 def command_errors(misses: list[np.ndarray]) -> dict[str, float]:

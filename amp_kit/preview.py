@@ -8,9 +8,9 @@ import mujoco
 import numpy as np
 
 from amp_kit.clip import atomic
-from amp_kit.errors import KitError
 from amp_kit.floor import clearances, find_floor, solid_geoms
-from ppo_amp import robot_root
+from amp_kit.models import robot_root
+from ppo_kit.errors import KitError
 
 LIMIT_TOLERANCE = 0.01  # radians, or metres for a slide
 FLOOR_TOLERANCE = 0.01  # metres

@@ -7,12 +7,13 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from amp_kit.clip import joint_names, robot_joints
-from amp_kit.errors import KitError, trainer_errors
 from amp_kit.geometry import inverse, start_at_origin, straighten
 from amp_kit.hinges import closed_form, fit_hinges
+from amp_kit.loading import check_radians
+from amp_kit.models import BALL, FREE, HINGE, SLIDE, robot_root
 from amp_kit.motion import JointMotion
 from amp_kit.retarget import quaternion_track
-from ppo_amp import BALL, FREE, HINGE, SLIDE, check_radians, robot_root
+from ppo_kit.errors import KitError
 
 
 def root_joints(model: mujoco.MjModel) -> list[int]:
@@ -134,8 +135,7 @@ def map_joints(motion: JointMotion, model: mujoco.MjModel, mapping: dict[str, An
         notes.append("joints: the _x, _y, _z exponential maps were turned into hinge angles")
     for joint in columns:
         if model.jnt_type[joint] == HINGE and model.jnt_limited[joint]:
-            with trainer_errors():
-                check_radians(names[joint], qpos[:, model.jnt_qposadr[joint]], *model.jnt_range[joint])
+            check_radians(names[joint], qpos[:, model.jnt_qposadr[joint]], *model.jnt_range[joint])
     if root:
         place_root(motion, model, root, qpos)
         data = mujoco.MjData(model)

@@ -8,9 +8,9 @@ import mujoco
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from amp_kit.errors import KitError
 from amp_kit.geometry import about, facing
-from ppo_amp import robot_root
+from amp_kit.models import robot_root
+from ppo_kit.errors import KitError
 
 
 def body_positions(model: mujoco.MjModel, qpos: np.ndarray) -> np.ndarray:

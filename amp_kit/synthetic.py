@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from amp_kit.errors import KitError
+from ppo_kit.errors import KitError
 
 SPEED, CYCLES, FRAMES_PER_CYCLE = 1.0, 4, 72  # m/s
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import mujoco
 import numpy as np
 
-from amp_kit.errors import KitError
+from ppo_kit.errors import KitError
 
 MIRROR = np.array([1, -1, 1])
 

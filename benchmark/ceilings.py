@@ -12,7 +12,7 @@ import mujoco
 import numpy as np
 
 from batched_mujoco.native import stop_profiler
-from ppo_sweep.cores import usable_cores
+from ppo_kit.cores import usable_cores
 
 
 def env_steps(env_id: str, num_envs: int) -> Iterator[int]:

@@ -7,13 +7,17 @@ It needs neither MuJoCo nor anything newer than torch 2.7. `--device cpu` tries 
 """
 
 import argparse
+import contextlib
 import copy
 import dataclasses
+import functools
+import io
 import json
 import math
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -21,7 +25,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import ppo_fast as ppo
-from benchmark.tables import table
+from ppo_kit.sweep.tables import table
 
 MODES = {"eager": (False, False), "compiled": (True, False), "graphs": (True, True), "rollout": (True, True)}
 
@@ -34,64 +38,65 @@ def settings(device: str, mode: str, **flags: object) -> ppo.Args:
     return dataclasses.replace(args, **task | {"num_steps": 16, "num_minibatches": 4, "update_epochs": 5} | flags)  # type: ignore[arg-type]
 
 
-def count_waits(agent: ppo.Agent, optimizer: ppo.FlatAdam, batch: ppo.Batch, args: ppo.Args) -> int:
-    """How often an update waits for the GPU."""
-    set_mode = torch.cuda.set_sync_debug_mode if batch.actions.is_cuda else lambda mode: None
+def count_waits(function: Callable[[], object], device: str) -> int:
+    """How often it waits for the GPU."""
+    set_mode = torch.cuda.set_sync_debug_mode if device == "cuda" else lambda mode: None
     with warnings.catch_warnings(record=True, action="always") as caught:
         set_mode("warn")
-        ppo.update(agent, optimizer, batch, args)
+        function()
         set_mode("default")
     return sum("synchroniz" in str(warning.message) for warning in caught or [])
+
+
+def close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    return torch.allclose(ours.cpu(), theirs.cpu(), atol=1e-4, rtol=1e-3)
+
+
+def weights_of(agent: ppo.Agent) -> torch.Tensor:
+    return torch.nn.utils.parameters_to_vector(agent.parameters()).detach()
 
 
 def check(device: str, mode: str) -> dict[str, bool]:
     """One minibatch is the whole batch here, so that the devices' different permutations do not matter."""
     small = {"num_envs": 64, "num_minibatches": 1, "target_kl": 0.05}
     plain, args = settings("cpu", "eager", **small), settings(device, mode, **small)
-    ppo.seed_everything(1)
-    envs = ppo.make_envs(plain, 64)
-    envs.reset(1)
-    cpu_agent = ppo.Agent(envs.layout, envs.action_space, plain)
-    agent = copy.deepcopy(cpu_agent).to(device)
-    cpu_optimizer, optimizer = ppo.FlatAdam(cpu_agent, plain), ppo.FlatAdam(agent, args)
-    rollout = ppo.collect_rollout(cpu_agent, envs, ppo.draw_noise(cpu_agent, 16, 64))
-    cpu_batch = ppo.make_batch(cpu_agent, rollout, rollout.rewards, plain)
-    moved = ppo.Rollout(*(x.to(device) for x in rollout))
-    batch = ppo.make_batch(agent, moved, moved.rewards, args)
-
-    def close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-        return torch.allclose(ours.cpu(), theirs, atol=1e-4, rtol=1e-3)
-
-    def frozen(batch: ppo.Batch, tag: str, expected: int) -> bool:
-        before = optimizer.weights.clone()
-        return ppo.update(agent, optimizer, batch, args)[tag] == expected and torch.equal(optimizer.weights, before)
-
-    results = {"advantages match the CPU's": close(batch.advantages, cpu_batch.advantages)}
-    with ppo.Workers(agent, ppo.make_envs(args, 64), args, seed=1) as workers:
-        first = workers.collect_rollout(ppo.draw_noise(agent, 16, 64))  # the policy is built before the weights move
+    with ppo.start_envs(args) as (envs, _):
+        cpu_agent = ppo.Agent(envs.layout, envs.action_space, plain)
+        agent = copy.deepcopy(cpu_agent).to(device)
+        collect, update = ppo.speed_up(agent, envs, args)
+        cpu_optimizer = torch.optim.Adam(ppo.parameter_groups(cpu_agent), args.learning_rate, eps=1e-5, fused=True)
+        optimizer = ppo.kit.adam.Adam(ppo.parameter_groups(agent), lr=args.learning_rate, eps=1e-5)
+        envs.reset(1)
+        *_, first = [collect(ppo.draw_noise(agent, 16, 64)) for _ in range(2)]  # built before the weights move
+        batch = ppo.make_batch(agent, [first], args)
+        cpu_batch = ppo.make_batch(cpu_agent, [ppo.Rollout(*(x.cpu() for x in first))], plain)
+        results = {"advantages match the CPU's": close(batch.advantages, cpu_batch.advantages)}
         ppo.update(cpu_agent, cpu_optimizer, cpu_batch, plain)
-        ppo.update(agent, optimizer, batch, args)
-        results["weights match the CPU's"] = close(optimizer.weights, cpu_optimizer.weights)
-        noise = ppo.draw_noise(agent, 16, 64)
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("error")  # raises if a step waits for the device
-        played = workers.collect_rollout(noise)
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
-    means = cpu_agent.actor(cpu_agent.actor_norm(played.obs.cpu()))
-    results["the policy follows the weights"] = close(played.means, means)
-    results["a rollout goes on from the last"] = close(played.obs[0], first.final_obs[-1].cpu())
-    results["the noise is fresh"] = not torch.equal(*(played.actions - played.means)[:2])
+        update(agent, optimizer, batch, args)
+        results["weights match the CPU's"] = close(weights_of(agent), weights_of(cpu_agent))
+        played = collect(noise := ppo.draw_noise(agent, 16, 64))
+        _, actions, _ = cpu_agent.sample(played.obs.flatten(0, 1).cpu(), noise.flatten(0, 1).cpu())
+        results["the policy follows the weights and the noise"] = close(played.actions.flatten(0, 1), actions)
+        results["a rollout goes on from the last"] = close(played.obs[0], first.final_obs[-1])
+        lengths = (16, 16) if mode == "rollout" else (4, 16)  # a recording has one length
+        waits = [count_waits(functools.partial(collect, noise[:length]), device) for length in lengths]
+        results["no step of a rollout is waited for"] = waits[0] == waits[1]
+
+    def is_frozen(batch: ppo.Batch, tag: str, expected: int) -> bool:
+        before, (measured, _) = weights_of(agent), update(agent, optimizer, batch, args)
+        return ppo.update_metrics(measured, batch, optimizer, args)[tag] == expected and before.equal(weights_of(agent))
+
     far, infinite = batch._replace(log_probs=batch.log_probs - 1), batch._replace(returns=batch.returns * math.inf)
-    results["a KL over the target stops"] = frozen(far, "update/early_stopped", 1)
-    results["an infinite gradient is rejected"] = frozen(infinite, "update/rejected_steps", 5)
+    results["a KL over the target stops"] = is_frozen(far, "update/early_stopped", 1)
+    results["an infinite gradient is rejected"] = is_frozen(infinite, "update/rejected_steps", 5)
     for group in optimizer.param_groups:
         group["lr"] = 0.0
-    results["a learning rate of 0 freezes"] = frozen(batch, "update/optimizer_steps", 5)
-    waits = [
-        count_waits(agent, optimizer, batch, dataclasses.replace(args, target_kl=None, update_epochs=n)) for n in (2, 6)
-    ]
-    results["without a target, no minibatch is waited for"] = waits[0] == waits[1]
+    results["a learning rate of 0 freezes"] = is_frozen(batch, "update/optimizer_steps", 5)
+    unstopped = dataclasses.replace(args, target_kl=None)
+    update(agent, optimizer, batch, unstopped)
+    longer = [dataclasses.replace(unstopped, update_epochs=epochs) for epochs in (5, 5, 9, 9)]
+    waits = [count_waits(functools.partial(update, agent, optimizer, batch, each), device) for each in longer]
+    results["without a target, no minibatch is waited for"] = waits[1] == waits[3]
     return results
 
 
@@ -124,15 +129,17 @@ def main(argv: list[str] | None = None) -> int:
         parser.error("this needs a GPU. `--device cpu` tries the check itself, without graphs")
     if args.updates < 1 or args.num_envs < 1:
         parser.error("--updates and --num-envs must be 1 or more")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*eager")  # falling back would pass the checks and prove nothing
+    with warnings.catch_warnings(), contextlib.redirect_stderr(notes := io.StringIO()):
+        warnings.filterwarnings("error", ".*is off")  # falling back would pass the checks and prove nothing
         checks = [check(args.device, mode) for mode in modes]
         rates = [steps_per_second(args.device, mode, args.num_envs, args.updates) for mode in modes]
+    if fallbacks := [line for line in notes.getvalue().splitlines() if "eager" in line or "is off" in line]:
+        print(*fallbacks, sep="\n")
     rows = [[name, *("ok" if each[name] else "FAILED" for each in checks)] for name in checks[0]]
     rows.append(["steps/s", *(f"{rate:,.0f} ({rate / rates[0]:.1f}x)" for rate in rates)])
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else "CPU"
     print(table([f"{hardware}, torch {torch.__version__}", *modes], rows))
-    return int(not all(all(each.values()) for each in checks))
+    return int(bool(fallbacks) or not all(all(each.values()) for each in checks))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmark.provenance import check_writable, publish
 from benchmark.time_to_policy import CACHE_VARIABLES
 from benchmark.watch import ROOT, Trace, exit_with, released_script, watch
-from ppo_sweep.tables import table
+from ppo_kit.sweep.tables import table
 
 
 def run_until(script: Path, steps: int, cache: str) -> Trace:

@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
-from ppo_sweep.cores import usable_cores
+from ppo_kit.cores import usable_cores
 
 PACKAGES = ["torch", "gymnasium", "mujoco", "stable-baselines3", "sbx-rl", "jax", "rsl-rl-lib", "rl-games", "envpool"]
 

@@ -5,8 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from ppo_sweep.report import *  # noqa: F403
-from ppo_sweep.report import main
+from ppo_kit.sweep.report import main
 
 if __name__ == "__main__":
     main()

@@ -21,9 +21,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmark.provenance import check_writable, publish
-from ppo_sweep.manifest import Job, write_manifest
-from ppo_sweep.runs import RETURN
-from ppo_sweep.tables import table
+from ppo_kit.sweep.manifest import Job, write_manifest
+from ppo_kit.sweep.runs import RETURN
+from ppo_kit.sweep.tables import table
 
 UPDATES, BATCH, TASKS, SEEDS = 488, 2048, 5, 5
 TAGS = [RETURN, "update/epochs", "losses/mean_kl_divergence", *(f"losses/other_number_{i}" for i in range(27))]

@@ -26,8 +26,8 @@ from benchmark.ceilings import ceiling, env_steps, physics_steps
 from benchmark.peers import MODULES, Settings, is_installed
 from benchmark.provenance import check_writable, cpu_info, publish
 from benchmark.watch import ROOT, Trace, TrainerFailed, exit_with, released_script, steady_rate, watch
-from ppo_sweep.cores import usable_cores
-from ppo_sweep.tables import table
+from ppo_kit.cores import usable_cores
+from ppo_kit.sweep.tables import table
 
 TRAINERS = {
     "mujoco": [

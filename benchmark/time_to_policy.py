@@ -20,9 +20,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmark.peers import MODULES, Settings, is_installed
 from benchmark.provenance import check_writable, publish
 from benchmark.watch import ROOT, Trace, TrainerFailed, exit_with, steady_rate, watch
-from ppo_sweep.cores import usable_cores
-from ppo_sweep.manifest import read_summary
-from ppo_sweep.tables import table
+from ppo_kit.cores import usable_cores
+from ppo_kit.sweep.manifest import read_summary
+from ppo_kit.sweep.tables import table
 
 ENV_ID = "HalfCheetah-v5"
 EPISODES = 16

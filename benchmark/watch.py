@@ -18,8 +18,8 @@ from pathlib import Path
 import psutil
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from ppo_sweep.cores import start_on, usable_cores
-from ppo_sweep.events import EVENT_FILES
+from ppo_kit.cores import start_on, usable_cores
+from ppo_kit.sweep.events import EVENT_FILES
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = "6cf99cf"

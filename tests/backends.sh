@@ -14,6 +14,6 @@ for backend in "${backends[@]}"; do
   [ -d "$venv" ] || python3 -m venv "$venv"
   "$venv/bin/pip" install -q torch==2.13.0
   "$venv/bin/pip" install -q torch==2.13.0 "${package[$backend]}" \
-    gymnasium tyro tensorboard tqdm filelock psutil pytest hypothesis
-  "$venv/bin/python" -m pytest tests/test_backends.py -k "$backend"
+    gymnasium tyro tensorboard tqdm filelock psutil pytest pytest-xdist hypothesis
+  "$venv/bin/python" -m pytest tests/envs/test_simulators.py -k "$backend"
 done

@@ -2,7 +2,10 @@
 
 import importlib.util
 import os
+import shutil
+import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -57,3 +60,23 @@ def amp(load):
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def edit(load, tmp_path, monkeypatch):
+    """(script, names of patches or pairs of old and new text) -> an edited copy of it."""
+    monkeypatch.syspath_prepend(tmp_path)  # a spawned worker imports the copy
+
+    def edit(script, *changes):
+        path = Path(shutil.copy(script.path, tmp_path / f"my_ppo_{uuid.uuid4().hex[:8]}.py"))
+        for change in changes:
+            if isinstance(change, str):
+                twin = ROOT / "examples" / "edits" / f"{change}.fast.patch"
+                patch = twin if twin.exists() and "compile" in script.flags else twin.with_name(f"{change}.patch")
+                subprocess.run(["patch", "-s", "--fuzz=0", "--force", path], input=patch.read_bytes(), check=True)
+            else:
+                assert path.read_text().count(change[0]) == 1
+                path.write_text(path.read_text().replace(*change))
+        return load(path)
+
+    return edit

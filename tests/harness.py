@@ -80,12 +80,18 @@ class Script:
     def learner(self, **flags):
         """What `update` takes: agent, optimizer, batch and arguments."""
         args, envs, agent = self.build(**flags)
-        if hasattr(self.module, "FlatAdam"):
-            optimizer = self.FlatAdam(agent, args)
-        else:
-            optimizer = torch.optim.Adam(self.parameter_groups(agent), args.learning_rate, eps=1e-5)
-        rollout = self.rollout(args, envs, agent)
-        return agent, optimizer, self.make_batch(agent, rollout, rollout.rewards, args), args
+        adam = self.kit.adam.Adam if hasattr(args, "compile") else torch.optim.Adam
+        optimizer = adam(self.parameter_groups(agent), lr=args.learning_rate, eps=1e-5, fused=True)
+        return agent, optimizer, self.make_batch(agent, [self.rollout(args, envs, agent)], args), args
+
+    def learn(self, agent, optimizer, batch, args, update=None, **more):
+        """One update, and its tags."""
+        measured, _ = (update or self.update)(agent, optimizer, batch, args, **more)
+        return self.update_metrics(measured, batch, optimizer, args)
+
+    def compiled_update(self, **options):
+        functions = dict(backward=self.backward, take_step=self.take_step)
+        return self.kit.compiler.checked(self.update, functions, **options)
 
     def start(self, **flags):
         return start([self.path, *self.argv(**flags)])
@@ -140,3 +146,10 @@ def saved(path="run/latest.pt"):
 
 def assert_same(ours, theirs, tolerance=0.0):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+
+
+class Payload:
+    """Makes the folder `ran` if it is unpickled."""
+
+    def __reduce__(self):
+        return os.mkdir, ("ran",)

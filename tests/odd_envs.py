@@ -48,6 +48,7 @@ class Aim(gym.Env):
             return obs, reward, False, {}
         reward = np.array([reward]) if fault == "reward array" else reward
         info = {"log": {"gap": 2.0, "note": "text"} | ({"last": self.t} if self.t == 20 else {})}
+        info |= {"age": self.t} | ({"at_the_end": 7} if self.t == 20 else {})
         return obs, reward, False, self.t == 20 and fault != "endless", info | {"is_success": np.bool_(self.t == 20)}
 
 

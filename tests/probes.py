@@ -74,6 +74,40 @@ class TwoStates(gym.Env):
         return {"amp": [1.0]}, self.in_b, False, True, {}
 
 
+class Choose(TwoStates):
+    action_space = Discrete(2)
+
+
+class Recall(gym.Env):
+    """Five steps of: see a target, and be rewarded for an action near the one before."""
+
+    action_space, observation_space = Box(-1, 1, (1,)), box(1)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.targets = [0.0, self.np_random.uniform(-0.5, 0.5)]
+        return np.float32(self.targets[-1:]), {}
+
+    def step(self, action):
+        reward = -(float(action[0] - self.targets[-2]) ** 2)
+        self.targets.append(self.np_random.uniform(-0.5, 0.5))
+        return np.float32(self.targets[-1:]), reward, False, len(self.targets) == 7, {}
+
+
+class Costly(gym.Env):
+    """Ten steps of an effort from 0 to 1. It is also the cost, and its square root is the reward."""
+
+    action_space, observation_space = Box(0, 1, (1,)), box(1)
+
+    def reset(self, seed=None, options=None):
+        self.t = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.float32([self.t]), float(action[0]) ** 0.5, False, self.t == 10, {"cost": action[0]}
+
+
 class Count(gym.Env):
     """Observes 0, 1, 2, 3, always in the same array, and ends there. Each step is worth 1."""
 
@@ -161,7 +195,7 @@ def synced(num_envs, mode, wrapped=False):
     return gym.vector.SyncVectorEnv([Count] * num_envs, autoreset_mode=mode, copy=False)
 
 
-for env in (Reach, TwoStates, Count, ShortOrLong, Shaped):
+for env in (Reach, TwoStates, Choose, Recall, Costly, Count, ShortOrLong, Shaped):
     gym.register(f"{env.__name__}-v0", env)
 gym.register("Batched-v0", vector_entry_point=BatchedCount)
 gym.register("Both-v0", lambda **_: Count(), vector_entry_point=BatchedCount)

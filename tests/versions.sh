@@ -24,9 +24,7 @@ for end in "${ends[@]}"; do
   fi
   read -ra packages <<<"${pins[$end]}"
   "$venv/bin/python" -m pip install -q "${packages[@]}" \
-    "mujoco<4.3" scipy tensorboard tqdm filelock onnxscript onnxruntime psutil pytest hypothesis
-  "$venv/bin/python" -m pytest tests/test_versions.py \
-    tests/test_training.py::test_a_script_copied_alone_trains_resumes_evaluates_and_exports \
-    tests/test_training.py::test_the_other_scripts_reach_the_reference_s_weights \
-    tests/test_fast.py::test_compiled_training_reaches_the_reference_s_weights
+    "mujoco<4.3" scipy tensorboard tqdm filelock onnxscript onnxruntime psutil pytest pytest-xdist hypothesis
+  "$venv/bin/python" -m pytest tests/scripts tests/speed/test_{c_backend,compiled_training,cuda_graphs}.py \
+    tests/algorithm/test_learning.py::test_the_other_scripts_reach_the_reference_s_weights
 done

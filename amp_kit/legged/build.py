@@ -7,8 +7,8 @@ import mujoco
 import numpy as np
 
 from amp_kit.bodies import count_contacts
-from amp_kit.errors import KitError
 from amp_kit.legged.description import Description, matching
+from ppo_kit.errors import KitError
 
 FREE, BALL, SLIDE, HINGE = range(4)
 PLANE = mujoco.mjtGeom.mjGEOM_PLANE

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from amp_kit.errors import KitError
+from ppo_kit.errors import KitError
 
 MAX_BYTES, MAX_HISTORY = 2**20, 100
 PerJoint = float | dict[str, float]  # one number for all, or patterns of joint names; a later pattern wins

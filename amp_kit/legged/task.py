@@ -8,10 +8,10 @@ import mujoco
 import numpy as np
 
 from amp_kit.bodies import Bodies
-from amp_kit.errors import KitError
 from amp_kit.legged.build import build
 from amp_kit.legged.description import read_description
 from amp_kit.twins import MIRROR, twin_joints
+from ppo_kit.errors import KitError
 
 ACTION_LIMIT = 4.0  # a joint's target is its default + action_scale * action
 COMMANDS = ("forward", "sideways", "turn")

@@ -5,7 +5,6 @@ import json
 import zlib
 from pathlib import Path
 
-from amp_kit.errors import KitError
 from amp_kit.motion import MAX_BYTES, BodyMotion, JointMotion
 from amp_kit.readers.bvh import Skeleton, read_bvh
 from amp_kit.readers.deepmimic import read_deepmimic
@@ -13,6 +12,7 @@ from amp_kit.readers.foreign import unknown_content
 from amp_kit.readers.isaaclab import read_isaaclab
 from amp_kit.readers.pickled import read_pickled
 from amp_kit.readers.table import find_separator, read_table
+from ppo_kit.errors import KitError
 
 
 def deepmimic_clips() -> dict[str, Path]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from amp_kit.errors import KitError
 from amp_kit.motion import MAX_VALUE, check_length, frame_rate
+from ppo_kit.errors import KitError
 
 MAX_JOINTS = 1000
 CHANNELS = [axis + kind for kind in ("position", "rotation") for axis in "xyz"]

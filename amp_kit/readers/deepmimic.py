@@ -6,9 +6,9 @@ import math
 import numpy as np
 from scipy.spatial.transform import Rotation, Slerp
 
-from amp_kit.errors import KitError
 from amp_kit.geometry import about, facing
 from amp_kit.motion import SEGMENTS, BodyMotion, check_length, field, frame_rate, numbers, rotations
+from ppo_kit.errors import KitError
 
 # Each segment's parent and first column. Column 0 is the frame's duration, and 1 to 3 are the root's position.
 COLUMNS = {

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from amp_kit.errors import KitError
+from ppo_kit.errors import KitError
 
 READ = (
     "BVH, DeepMimic JSON, Isaac Lab npz, mjlab or BeyondMimic npz, amp-rsl-rl npy, GMR, legged_lab or MimicKit pkl, "

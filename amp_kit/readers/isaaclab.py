@@ -6,7 +6,6 @@ import zipfile
 
 import numpy as np
 
-from amp_kit.errors import KitError
 from amp_kit.motion import (
     MAX_BYTES,
     SEGMENTS,
@@ -21,6 +20,7 @@ from amp_kit.motion import (
 )
 from amp_kit.readers.foreign import check_keys
 from amp_kit.skeleton import SHIN, THIGH
+from ppo_kit.errors import KitError
 
 KEYS = ("fps", "dof_names", "body_names", "dof_positions", "body_positions", "body_rotations")
 MJLAB_KEYS = ("joint_pos", "body_pos_w", "body_quat_w")

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from amp_kit.errors import KitError
 from amp_kit.motion import JointMotion, numbers, places, rate_of, rotations, strings
 from amp_kit.readers.foreign import RESAVE, check_keys
 from amp_kit.readers.mimickit import read_mimickit
 from amp_kit.readers.unpickle import load_plain
+from ppo_kit.errors import KitError
 
 # The keys of the root's position, the root's rotation, the joint positions and the joint names.
 LAYOUTS = {

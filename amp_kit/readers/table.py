@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from amp_kit.errors import KitError
 from amp_kit.motion import MAX_FRAMES, JointMotion, check_length, numbers, rate_of, rotations, strings
+from ppo_kit.errors import KitError
 
 ROOT_COLUMNS = 7
 SLACK = 0.02  # tight, since the quaternion's length is all that shows whether the columns are in their places

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from amp_kit.errors import KitError
+from ppo_kit.errors import KitError
 
 ALLOWED = re.compile(
     r"numpy (ndarray|dtype)|numpy\._?core\.(multiarray (_reconstruct|scalar)|numeric _frombuffer)"

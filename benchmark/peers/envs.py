@@ -7,7 +7,7 @@ import numpy as np
 
 import batched_mujoco
 from benchmark.peers import Settings
-from ppo_sweep.cores import usable_cores
+from ppo_kit.cores import usable_cores
 
 
 class Pool:

@@ -1,65 +1,76 @@
-"""What users stored with the release opens whole."""
+"""What users stored with a release opens whole, and what they copied from one still trains."""
 
 import csv
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
-import released_cases as cases
+import releases
 from harness import ROOT, curves, summary
-from released_cases import BATCH, FIXTURES, TOLERANCE, assert_reaches, bring, command_line, name_of, recorded
+from releases import BATCH, RELEASES, TOLERANCE, name_of
 
-from benchmark import report, sweep
-from ppo_sweep import labels
+from amp_kit.__main__ import main as kit
+from amp_kit.loading import load_motion
+from ppo_kit.sweep import report, sweep
+
+
+@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
+def release(request):
+    return request.param
 
 
 @pytest.fixture
-def name(script):
+def name(script, release):
     """The script's name, once its killed run is in run/."""
-    bring(f"{name_of(script)}/run", "run")
-    bring("features.npz")
+    release.bring(f"{name_of(script)}/run", "run")
+    release.bring("features.npz")
     return name_of(script)
 
 
+@pytest.mark.filterwarnings("error:.*other actions")
 @pytest.mark.parametrize("file", ["latest.pt", "best.pt"])
-def test_a_checkpoint_evaluates_to_its_recorded_return(script, name, file, capsys):
+def test_a_checkpoint_evaluates_to_its_recorded_return(script, release, name, file, capsys):
     script.main(["--checkpoint", f"run/{file}", "--evaluate", "--no-cuda"])
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
-    expected = recorded(f"{name}/outputs")["checkpoint"]["eval"]
+    expected = release.recorded(f"{name}/outputs")["checkpoint"]["eval"]
     assert {key: result[key] for key in expected} == pytest.approx(expected, abs=TOLERANCE)
 
 
-def test_a_checkpoint_exports_its_recorded_actions(script, name):
+def test_a_checkpoint_gives_its_recorded_actions_in_python_and_in_onnx(script, release, name):
+    obs, expected = np.float32(releases.OBSERVATIONS), release.recorded(f"{name}/outputs")["checkpoint"]["actions"]
+    np.testing.assert_allclose(script.load_policy("run/latest.pt")({"policy": obs}), expected, atol=TOLERANCE)
     script.main(["--checkpoint", "run/latest.pt", "--evaluate", "--no-cuda", "--export", "policy.onnx"])
-    (actions,) = onnxruntime.InferenceSession("policy.onnx").run(["actions"], {"obs": np.float32(cases.OBSERVATIONS)})
-    np.testing.assert_allclose(actions, recorded(f"{name}/outputs")["checkpoint"]["actions"], atol=TOLERANCE)
+    (actions,) = onnxruntime.InferenceSession("policy.onnx").run(["actions"], {"obs": obs})
+    np.testing.assert_allclose(actions, expected, atol=TOLERANCE)
 
 
-def test_a_killed_run_goes_on_as_under_the_release_and_draws_one_curve(script, name):
+def test_a_killed_run_goes_on_as_under_the_release_and_draws_one_curve(script, release, name):
     before, run_id = curves()["losses/value_loss"], summary()["run_id"]
-    assert len(before) == cases.KILLED_AFTER
-    script.main(command_line(cases.resumed(name)))
-    assert_reaches(name, "resumed")
+    assert len(before) == releases.KILLED_AFTER
+    script.main(["--run-dir", "run", "--total-timesteps", str(releases.RESUMED_TO * BATCH)])
+    release.assert_reached(name, "resumed")
     assert (summary()["status"], summary()["run_id"]) == ("finished", run_id)
     after = curves()["losses/value_loss"]
-    assert [step for step, _ in after] == [BATCH * (i + 1) for i in range(cases.RESUMED_TO)]
-    assert after[: cases.SAVED_AT] == before[: cases.SAVED_AT]
+    assert [step for step, _ in after] == [BATCH * (i + 1) for i in range(releases.RESUMED_TO)]
+    assert after[: releases.SAVED_AT] == before[: releases.SAVED_AT]
 
 
-def test_a_motion_file_gives_the_same_poses_and_features(amp):
-    bring("walk.npz")
-    ours = cases.walk_as_trained_on(amp)
-    with np.load(FIXTURES / "walk_loaded.npz") as expected:
-        np.testing.assert_allclose(ours["qpos"], expected["qpos"], atol=1e-9)
-        np.testing.assert_allclose(ours["pairs"], expected["pairs"], atol=TOLERANCE)
+def test_a_motion_file_gives_the_same_poses_and_features(amp, release):
+    release.bring("walk.npz")
+    args = amp.Args(motions=("walk.npz",))
+    amp.add_amp_group(envs := amp.make_envs(args, 1), args)
+    with np.load(release.folder / "walk_loaded.npz") as expected:
+        np.testing.assert_allclose(load_motion("walk.npz", envs.env.model, envs.env.dt), expected["qpos"], atol=1e-9)
+        np.testing.assert_allclose(amp.Motions(envs, args).windows, expected["pairs"], atol=TOLERANCE)
 
 
-def test_a_sweep_is_reported_with_the_same_figures():
-    bring("sweep")
+def test_a_sweep_is_reported_with_the_same_figures(release):
+    release.bring("sweep")
     report.main(["sweep", "--out", "report"])
     ours, released = (csv.DictReader(Path(x, "runs.csv").read_text().splitlines()) for x in ("report", "sweep"))
     for row, expected in zip(ours, released, strict=True):
@@ -68,23 +79,37 @@ def test_a_sweep_is_reported_with_the_same_figures():
     assert means and [x for x in means if x not in Path("report/report.md").read_text("utf-8")] == []
 
 
-def test_a_finished_sweep_is_not_run_again(capsys):
-    bring("sweep")
+def test_a_finished_sweep_is_not_run_again_nor_is_one_of_its_runs(reference, release, capsys):
+    release.bring("sweep")
     shutil.copy(ROOT / "ppo_continuous.py", ".")
-    assert sweep.main(cases.SWEEP) == 0
+    assert sweep.main(releases.SWEEP) == 0
     assert "4 finished, 0 to go" in capsys.readouterr().out
+    reference.main(["--run-dir", str(next(Path("sweep").glob("*plain__1")))])
+    assert "is finished" in capsys.readouterr().out
 
 
 def test_a_new_seed_under_new_defaults_is_not_pooled_with_a_released_sweep():
-    bring("sweep")
+    RELEASES[0].bring("sweep")
     for file in ("ppo_continuous.py", "tests/probes.py"):
         shutil.copy(ROOT / file, ".")
-    split = cases.SWEEP.index("--seeds") + 1
-    assert sweep.main([*cases.SWEEP[:split], "3", *cases.SWEEP[split + 2 :]]) == 0
+    split = releases.SWEEP.index("--seeds") + 1
+    assert sweep.main([*releases.SWEEP[:split], "3", *releases.SWEEP[split + 2 :]]) == 0
     report.main(["sweep", "--out", "report"])
     rows = csv.DictReader(Path("report/runs.csv").read_text().splitlines())
     assert {(row["seed"], float(row["kl_coef"]) > 0) for row in rows} == {("1", False), ("2", False), ("3", True)}
 
 
-def test_the_report_and_the_scripts_agree_on_what_an_absent_flag_was(amp):
-    assert labels.FORMER == amp._FORMER | amp._FORMER_AMP
+@pytest.mark.parametrize("commit", ["6cf99cf", "c3e5a18"])
+def test_a_copy_of_a_released_script_trains_on_today_s_packages(load, commit, capsys):
+    np.savez("stand.npz", fps=30, qpos=[[0, 1.25, 0, 0, 0, 0]] * 5)
+    body = dict(env_id="amp_kit:Humanoid2D-v0") if commit == "c3e5a18" else dict(motions=("stand.npz",))
+    for name, flags in (("ppo_fast", {}), ("ppo_amp", body)):
+        shown = subprocess.run(["git", "-C", ROOT, "show", f"{commit}:{name}.py"], capture_output=True)
+        if shown.returncode:
+            pytest.skip("needs the project's history")
+        (copy := Path(f"{name}_{commit}.py").resolve()).write_bytes(shown.stdout)
+        old = load(copy)
+        old.flags = {key: x for key, x in old.flags.items() if hasattr(old.Args, key) and key != "motions"}
+        assert old.train(**dict(env_id="Hopper-v5") | flags, run_dir=name)["status"] == "finished"
+    kit(["score", "--checkpoint", "ppo_amp/latest.pt", "--episodes", "1", "--seconds", "1"])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["episodes"] == 1

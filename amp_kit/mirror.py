@@ -1,0 +1,48 @@
+"""--mirror: an env's left and right, checked."""
+
+import json
+from typing import Any
+
+import gymnasium as gym
+import torch
+from torch import Tensor
+
+from ppo_kit.errors import KitError
+
+
+class Mirror:
+    """Exchanges left and right. The env's `mirror` has, for each observation key and for "action", an order and signs:
+    the image of x is signs * x[order]."""
+
+    def __init__(self, envs: Any, args: Any) -> None:
+        if json.loads(args.env_wrappers):
+            raise KitError("--env-wrappers must be given without --mirror, as wrappers change the keys.")
+        try:
+            given = getattr(envs.envs[0].unwrapped, "mirror", {})
+        except gym.error.Error as error:
+            raise KitError(f"--mirror: {error}") from None
+        low, high = (torch.tensor(x).float().flatten() for x in (envs.action_space.low, envs.action_space.high))
+        self.maps = {}
+        for group, sizes in (envs.layout.groups | {"action": {"action": len(low)}}).items():
+            orders: list[Tensor] = []
+            signs = []
+            for key, size in sizes.items():
+                order, sign = map(torch.as_tensor, given.get(key, ([], [])))
+                whole = sorted(order.tolist()) == list(range(size)) and sign.shape == (size,)
+                if not (whole and order[order].tolist() == list(range(size)) and (sign * sign[order] == 1).all()):
+                    wanted = f"an order and signs for the {size} numbers of '{key}', which undo themselves"
+                    raise KitError(f"--mirror: the env's `mirror` needs {wanted}.")
+                orders.append(order + sum(len(x) for x in orders))
+                signs.append(sign)
+            self.maps[group] = torch.cat(orders), torch.cat(signs).float()
+        images = self("action", torch.stack([low, high]))
+        if not (images.amin(0).allclose(low) and images.amax(0).allclose(high)):
+            raise KitError("--mirror: the bounds of the actions differ between left and right.")
+
+    def __call__(self, group: str, x: Tensor) -> Tensor:
+        order, signs = self.maps[group]
+        return x[..., order] * signs.to(x.device)
+
+    def normalized(self, group: str, x: Tensor, norm: Any) -> Tensor:
+        """For an x that has been through `norm`, whose statistics need not be symmetric."""
+        return norm(self(group, x / norm.scale() + norm.mean if norm.enabled else x))

@@ -1,0 +1,50 @@
+"""Compiled libraries, kept on disk between runs."""
+
+import contextlib
+import hashlib
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from ppo_kit.files import write_file
+from ppo_kit.streams import note
+
+
+def compiler() -> str:
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+
+
+def cpu_features() -> Any:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    return {"host": platform.node()}  # an older torch cannot tell
+
+
+def load(key: Any, name: str, build: Callable[[str], Path], open_library: Callable[[str], Any]) -> Any:
+    """Open the library for `key`. It is built if it is missing, damaged or of a system that this one cannot load."""
+    digest = hashlib.sha256(repr((key, compiler(), cpu_features())).encode()).hexdigest()
+    library = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ppo_fast", f"{digest[:32]}.so")
+    calls, seal = library.with_suffix(".json"), library.with_suffix(".sum")  # `calls` lists the ops left to torch
+
+    def checksum() -> bytes:
+        return hashlib.sha256(b"".join(path.read_bytes() for path in (library, calls) if path.exists())).digest()
+
+    with filelock.FileLock(library.with_suffix(".lock")):  # of the runs of a sweep, one compiles and the rest wait
+        if seal.exists() and seal.read_bytes() == checksum():  # loading a damaged one would kill the process
+            with contextlib.suppress(OSError, RuntimeError):
+                return open_library(str(library))
+        note(f"Compiling {name}, once (--no-compile skips it)")
+        with tempfile.TemporaryDirectory() as folder:
+            built = build(folder)
+            for path in (library, calls):
+                if built.with_suffix(path.suffix).exists():
+                    write_file(path, built.with_suffix(path.suffix).read_bytes())
+        write_file(seal, checksum())
+        return open_library(str(library))

@@ -1,0 +1,101 @@
+"""What a function's arguments hold: the tensors of modules and optimizers, and the flags of dataclasses."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+def is_holder(argument: Any) -> bool:
+    return isinstance(argument, nn.Module) or hasattr(argument, "param_groups") or dataclasses.is_dataclass(argument)
+
+
+class Slot(NamedTuple):
+    """A place that holds a tensor. A function may change the tensor in place, or put another there."""
+
+    name: str
+    get: Callable[[], Any]
+    put: Callable[[Any], None]
+
+
+class State:
+    """The slots and the plain values of some holders, as they are when it is made."""
+
+    def __init__(self, holders: Sequence[Any]) -> None:
+        self.holders = holders
+        self.dicts: list[dict[Any, Any]] = []  # all in which a function may put something
+        self.flags: list[dict[str, Any]] = []  # those with values that a trace may take as inputs
+        self.slots: list[Slot] = []
+        for holder in holders:
+            if isinstance(holder, nn.Module):
+                for prefix, module in holder.named_modules():
+                    for entries in (module._parameters, module._buffers, vars(module)):
+                        self.add(entries, prefix + "." * bool(prefix))
+            elif hasattr(holder, "param_groups"):
+                self.add_optimizer(holder)
+            else:
+                self.flags.append(vars(holder))
+        found = [slot.get() for slot in self.slots]
+        self.kinds = tuple(x if x is None else (x.shape, x.dtype, x.requires_grad) for x in found)
+
+    def add(self, entries: dict[str, Any], prefix: str) -> None:
+        self.dicts.append(entries)
+        for key, x in entries.items():
+            if isinstance(x, Tensor):
+                get, put = functools.partial(entries.get, key), functools.partial(entries.__setitem__, key)
+                self.slots.append(Slot(prefix + key, get, put))
+
+    def add_optimizer(self, optimizer: Any) -> None:
+        names = {id(slot.get()): slot.name for slot in self.slots}
+        self.dicts.append(optimizer.state)
+        self.flags += optimizer.param_groups
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            name = names.get(id(weight), "a weight")
+            if id(weight) not in names:
+                self.add({name: weight}, "")
+            get, put = functools.partial(getattr, weight, "grad"), functools.partial(setattr, weight, "grad")
+            self.slots.append(Slot(f"the gradient of {name}", get, put))
+            self.add(optimizer.state.get(weight, {}), f"{name}'s ")
+
+    def values(self) -> list[Any]:
+        return [x for flags in self.flags for key, x in flags.items() if key != "params"]
+
+    def places(self) -> list[tuple[dict[str, Any], str, bool]]:
+        """Where each of `values` is, and whether a tensor may stand in for it. An optimizer takes one only as `lr`."""
+        return [
+            (flags, key, isinstance(x, float) and ("params" not in flags or key == "lr"))
+            for flags in self.flags
+            for key, x in flags.items()
+            if key != "params"
+        ]
+
+
+class Snapshot:
+    """A state's contents, to be put back after a trial."""
+
+    def __init__(self, state: State) -> None:
+        self.state, self.dicts = state, [entries.copy() for entries in state.dicts]
+        self.found = [slot.get() for slot in state.slots]
+        self.values = [x if x is None else x.detach().clone() for x in self.found]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for entries, before in zip(self.state.dicts, self.dicts, strict=True):
+            entries.clear()
+            entries.update(before)
+        for slot, x in zip(self.state.slots, self.found, strict=True):
+            slot.put(x)
+        if tensors := [x for x in self.found if x is not None]:
+            torch._foreach_copy_(tensors, [x for x in self.values if x is not None])
+
+    def changed_attributes(self) -> list[str]:
+        """The entries that have been set since, and are in no slot."""
+        return [
+            str(key)
+            for entries, before in zip(self.state.dicts, self.dicts, strict=True)
+            for key, x in entries.items()
+            if x is not before.get(key) and not isinstance(before.get(key), Tensor)
+        ]

@@ -1,0 +1,122 @@
+"""The command line: other spellings of flags, --help in groups, and the flags that must go together."""
+
+import argparse
+import ast
+import contextlib
+import dataclasses
+import inspect
+import itertools
+import json
+import math
+import re
+import sys
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ppo_kit import video
+from ppo_kit.errors import KitError
+from ppo_kit.registry import read_object
+from ppo_kit.upgrade import upgrade
+
+MAX_SAMPLES, MAX_WIDTH = 2**27, 2**14
+
+
+def read(kind: type, argv: Sequence[str] | None) -> list[str]:
+    """The words for tyro to parse into the dataclass `kind`."""
+    argv = sys.argv[1:] if argv is None else argv
+    if {"-h", "--help"} & set(argv):
+        with contextlib.suppress(OSError, TypeError):  # without the source, tyro gives its own
+            print(grouped_help(kind))
+            sys.exit()
+    return list(respell(kind, argv))
+
+
+def respell(kind: type, argv: Sequence[str]) -> Iterator[str]:
+    """Flags as W&B's agent and people write them (--norm_adv=False, [256, 256], 1e6), in tyro's spelling."""
+    types = {field.name: str(field.type) for field in dataclasses.fields(kind)}
+    starts = [i for i, word in enumerate(argv) if i == 0 or word.startswith("--")]
+    for words in (argv[start:end] for start, end in itertools.pairwise([*starts, len(argv)])):
+        option, text = re.split("[= ]", " ".join(words) + " ", maxsplit=1)
+        name, text = option[2:].replace("-", "_"), text.strip()
+        with contextlib.suppress(KeyError, ValueError, SyntaxError, TypeError):  # then tyro has the last word
+            wanted, value = types[name], ast.literal_eval(text.title() if text.isalpha() else text)
+            if "bool" in wanted and value in (True, False):
+                words = [option if value else f"--no-{option[2:]}"]
+            elif "tuple" in wanted and isinstance(value, list | tuple):
+                words = [option, *map(str, value)]
+            elif "int" in wanted and isinstance(value, float) and value.is_integer():
+                words = [option, str(int(value))]
+            elif "None" in wanted and "str" not in wanted and value is None:
+                words = [option, "None"]
+            elif name in ("env_kwargs", "env_wrappers") and not is_json(text):
+                words = [option, json.dumps(value)]
+        yield from words
+
+
+def is_json(text: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return isinstance(json.loads(text), dict)
+    return False
+
+
+def grouped_help(kind: type) -> str:
+    """A comment on a line of its own heads a group, and one after a field is its help."""
+    parser = argparse.ArgumentParser(usage="%(prog)s [FLAGS]", description=kind.__doc__, add_help=False)
+    group, fields = parser.add_argument_group("Flags"), {field.name: field for field in dataclasses.fields(kind)}
+    for line in inspect.getsource(kind).splitlines():
+        if heading := re.fullmatch(r"    # (.*)", line):
+            group = parser.add_argument_group(heading[1])
+        elif (found := re.fullmatch(r"    (\w+): .*?(?:  # (.*))?", line)) and found[1] in fields:
+            field, name = fields[found[1]], found[1].replace("_", "-")
+            default = " ".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+            if field.type is bool:
+                default, options = ["off", "on"][bool(default)], dict(action=argparse.BooleanOptionalAction)
+            else:
+                options = dict(metavar=placeholder(field.type))  # type: ignore[dict-item]
+            text = f"{found[2] or ''} (default: {'none' if default == '' else default})"
+            group.add_argument(f"--{name}", help=text.replace("%", "%%"), **options)  # type: ignore[arg-type]
+    return parser.format_help()
+
+
+def placeholder(kind: Any) -> str:
+    first, *_ = parts = typing.get_args(kind) or [kind]
+    if typing.get_origin(kind) is typing.Literal:
+        return "{" + ",".join(parts) + "}"
+    return getattr(first, "__name__", "value").upper() + "..." * (typing.get_origin(kind) is tuple)
+
+
+def read_summary(folder: str | Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+        return upgrade(json.loads(Path(folder, "summary.json").read_bytes()))
+    return {}
+
+
+def of_unsaved_run(args: Any) -> dict[str, Any]:
+    """The flags of a run in --run-dir that has no checkpoint, as they were before JSON dropped tuples and infinity."""
+    summary = read_summary(args.run_dir) if args.run_dir and not args.evaluate else {}
+    floats = [field.name for field in dataclasses.fields(args) if field.type is float]
+    return {
+        name: tuple(x) if isinstance(x, list) else math.inf if x is None and name in floats else x
+        for name, x in (summary["args"] if summary.get("status", "failed") != "failed" else {}).items()
+    }
+
+
+def check(args: Any) -> None:
+    """The flags that the kit serves, and sizes that no machine could hold."""
+    read_object(args.env_kwargs, "--env-kwargs")
+    read_object(args.env_wrappers, "--env-wrappers")
+    widths = [x for name, sizes in vars(args).items() if name.endswith("hidden_sizes") for x in sizes]
+    is_export_bad = args.export and (Path(args.export).is_dir() or args.export.endswith(".pt"))
+    for is_wrong, problem in (
+        (args.batch_size * args.num_rollouts > MAX_SAMPLES, "--num-envs x --num-steps x --reuse may be 2^27 at most."),
+        (max(widths, default=0) > MAX_WIDTH, f"A layer of --hidden-sizes may be {MAX_WIDTH:,} wide at most."),
+        (args.watch and not (args.evaluate and args.eval_episodes), "--watch needs --evaluate, and --eval-episodes."),
+        (args.keep_checkpoints and not args.save_model, "--keep-checkpoints cannot go with --no-save-model."),
+        (is_export_bad, f"--export {args.export} will not do: it must be a file name such as policy.onnx."),
+    ):
+        if is_wrong:
+            raise KitError(problem)
+    if args.capture_video:
+        video.choose_renderer()  # now, as this comes before any env

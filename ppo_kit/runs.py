@@ -1,0 +1,187 @@
+"""Stands around a script's `Run` and its --evaluate, with all that the script can do without."""
+
+import contextlib
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ppo_kit import checkup, env_state, export, policy, ranks, video
+from ppo_kit.errors import KitError
+from ppo_kit.files import check_writable, write_file
+from ppo_kit.flags import of_unsaved_run, read_summary
+from ppo_kit.script import Script
+from ppo_kit.streams import Signals, guarded_output
+
+# Flags that only some scripts have, and the value at which the others do the same.
+NEUTRAL = {"env_backend": "gymnasium", "style_weight": 0}
+
+
+@contextlib.contextmanager
+def attend(names: dict[str, Any], run: Any, envs: Any) -> Iterator[Any]:
+    """In place of `with run`."""
+    script, args = Script(names), run.args
+    checkup.check_env(script, envs, args)
+    with Signals(wait=ranks.world_size() > 1) as signals, guarded_output(), contextlib.ExitStack() as stack:
+        attended = AttendedRun(script, run, envs, signals)
+        try:
+            if ranks.rank() == 0:
+                attended.begin(stack)
+            ranks.follow_rank_0(attended, script)
+            yield attended if ranks.rank() == 0 else ranks.Follower(run, signals)
+            if ranks.rank() == 0 and args.export and run.last_move and not args.check:
+                export.to_onnx(attended.agent, args.export, run.record.get("deployment", {}))
+        except Exception:
+            signals.leave_if_asked()  # an env may turn the exit into an error of its own
+            raise
+        finally:
+            signals.wait = True
+
+
+class AttendedRun:
+    """A `Run`, and around each of its steps the env's state, timing, warnings, W&B and video."""
+
+    def __init__(self, script: Any, run: Any, envs: Any, signals: Signals) -> None:
+        self.script, self.run, self.envs, self.signals = script, run, envs, signals
+        self.args, self.agent = run.args, run.parts["agent"]
+        self.tracker: Any = None
+        self.filming, self.has_warned = 0.0, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.run, name)
+
+    @property
+    def has_budget(self) -> bool:
+        self.lap = time.perf_counter()  # the loop asks before each rollout
+        return not self.run.finished and self.run.has_budget
+
+    def begin(self, stack: contextlib.ExitStack) -> None:
+        script, run, args = self.script, self.run, self.args
+        checkup.check_outputs(script, self.agent, args)
+        check_writable(run.folder / "latest.pt")
+        if args.checkpoint and run.folder.resolve() == Path(args.checkpoint).resolve().parent:
+            raise KitError(f"--run-dir {args.run_dir} holds --checkpoint. Name another, or drop --checkpoint.")
+        path, run.summary = script.starting_point(args), read_summary(run.folder)
+        saved, is_own = script.load_checkpoint(path) if path else {}, path == run.folder / "latest.pt"
+        was_finished = run.summary.get("status") == "finished"
+        if is_own or was_finished:
+            self.compare_runs(saved if is_own else {"args": of_unsaved_run(args)})
+        if saved:
+            compare_scripts(script, saved["args"], args, path)
+            run.env_state = saved["run"]["env"] if args.env_id == saved["args"]["env_id"] else {}
+            env_state.load(self.envs, run.env_state)
+
+        steps = saved["global_step"] if is_own else run.summary.get("global_step", 0)
+        is_over = was_finished and steps + args.batch_size > args.total_timesteps
+        if was_finished and not is_own and (not is_over or args.export not in (None, run.summary["args"]["export"])):
+            raise KitError(
+                f"--run-dir {run.folder} holds a run, but no latest.pt. A copy of best.pt can take its place."
+            )
+        run.finished = is_over or args.check
+        if path and (is_own or not is_over):  # a trial, so that nothing is written if it fails
+            run.load(path, is_own)
+            policy.compare(self.agent, saved, path)
+            policy.compare_deployment(saved, path, policy.deployment(self.envs, args))
+        if not run.finished:
+            stack.enter_context(run)
+            self.start_records(stack)
+        if is_over:
+            print(f"The run in {run.folder} is finished." + " Raise --total-timesteps to go on." * is_own)
+
+    def compare_runs(self, saved: dict[str, Any]) -> None:
+        """Refuse the changes that would make this another run, and print the others."""
+        script, args, folder = self.script, self.args, self.run.folder
+        self.run.take_snapshot()
+        if saved.keys() - self.run.snapshot.keys():
+            owner = saved["run"].get("script", "another script")
+            raise KitError(f"The run in {folder} is {owner}'s. Resume it with that, or use a new --run-dir.")
+        script.refuse_changes(args, saved["args"], script.NETWORK_FLAGS + script.RUN_FLAGS, folder)
+        script.refuse_changes(args, saved["args"], ["checkpoint"] * bool(args.checkpoint), folder)
+        for name, before in saved["args"].items():
+            if name != "run_dir" and (value := getattr(args, name, before)) != before:
+                print(f"Changed: {script.flag(name, before)} is now {script.flag(name, value)}")
+
+    def start_records(self, stack: contextlib.ExitStack) -> None:
+        run = self.run
+        print(*(f"{name}: {size}" for name, size in run.snapshot["spaces"].items()), sep="\n")
+        packages = [sys.modules[name] for name in ("torch", "gymnasium", "numpy", "mujoco") if name in sys.modules]
+        versions = {"python": sys.version.split()[0]} | {each.__name__: str(each.__version__) for each in packages}
+        run.record = run.record | {"versions": versions}
+        self.described = dict(
+            interface=policy.interface(self.agent), deployment=policy.deployment(self.envs, self.args)
+        )
+        run.write([])
+        if self.args.track:
+            from ppo_kit.tracking import Tracker
+
+            self.tracker = stack.enter_context(Tracker(self.args, run.folder, run.record["run_id"]))
+
+    def track(self, metrics: dict[str, Any]) -> None:
+        if self.tracker:
+            self.tracker.log(metrics, self.run.global_step)
+
+    def end_rollout(self, rollout: Any) -> None:
+        ranks.stop_together(self.signals)
+        self.run.end_rollout(rollout)
+        if not self.has_warned and (spike := checkup.find_spike(self.script, rollout, self.envs.layout)):
+            self.has_warned, where = True, f"of the rollout that began at global step {self.run.global_step}"
+            warnings.warn(f"{spike} {where}. Normalizers clip such spikes and leave them out.", stacklevel=1)
+        self.example_obs, self.collected = self.envs.layout.select(rollout.obs[-1, :8], "actor"), time.perf_counter()
+
+    def end_update(self, move: Any, metrics: dict[str, float]) -> None:
+        run = self.run
+        metrics = metrics | {
+            "time/rollout": self.collected - self.lap,
+            "time/update": time.perf_counter() - self.collected,
+        }
+        run.record |= self.described | {"example": policy.example(self.agent, self.example_obs)}
+        run.env_state = env_state.save(self.envs)
+        run.end_update(move, metrics)
+        self.track(metrics | {"charts/SPS": run.record["sps"]})
+
+    def keep_if_best(self, result: dict[str, float], scores: dict[str, float] | None = None) -> None:
+        run, began = self.run, time.perf_counter()
+        run.keep_if_best(result, scores)
+        self.track({f"eval/{name}": x for name, x in (result | (scores or {})).items() if name != "episodes"})
+        if self.args.capture_video and (not run.has_budget or self.filming < (began - run.started) / 20):
+            path = (
+                run.folder / "videos" / f"step_{run.global_step}.mp4"
+            )  # until the last, they get a twentieth of the time
+            write_file(path, video.film(self.script, self.agent, self.args, run.env_state))
+            self.track({"video": path})
+            self.filming += time.perf_counter() - began
+
+
+def compare_scripts(script: Any, saved: dict[str, Any], args: Any, path: Path) -> None:
+    for name, neutral in NEUTRAL.items():
+        if not hasattr(args, name) and saved.get(name, neutral) != neutral:
+            problem = f"{path} has {script.flag(name, saved[name])}, which this script lacks."
+            if name == "env_backend":
+                raise KitError(f"{problem} Use ppo_fast.py.")
+            if not args.evaluate:
+                warnings.warn(problem, stacklevel=1)
+
+
+def show(names: dict[str, Any], agent: Any, envs: Any, saved: dict[str, Any], args: Any) -> dict[str, float]:
+    """--evaluate, for an agent that has been loaded from `saved`."""
+    script, path = Script(names), Path(args.checkpoint)
+    state = saved["run"]["env"] if args.env_id == saved["args"]["env_id"] else {}
+    compare_scripts(script, saved["args"], args, path)
+    policy.compare(agent, saved, path)
+    policy.compare_deployment(saved, path, policy.deployment(envs, args))
+    checkup.check_outputs(script, agent, args)
+    if args.watch:
+        video.check_window(envs.envs[0])
+    if args.check:
+        return {}
+    if args.capture_video:
+        film = Path(args.run_dir or path.parent, "videos", f"evaluate_{time.time_ns()}.mp4")
+        write_file(film, video.film(script, agent, args, state))
+        print(f"Video: {film}")
+    if args.export:
+        export.to_onnx(agent, args.export, saved["run"].get("deployment", {}))
+    if args.watch:
+        video.watch(script, agent, args, state)
+    return script.evaluate(agent, args, state)

@@ -1,0 +1,72 @@
+"""batched_mujoco's forms of Gymnasium's MuJoCo tasks, which ppo_fast.py trains on."""
+
+import contextlib
+import ctypes
+import json
+import math
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import batched_mujoco
+from ppo_kit import registry
+from ppo_kit.errors import KitError
+
+
+def can_serve(script: Any, args: Any) -> bool:
+    """Whether it has the very task that the script builds from these flags, whatever an edit to `make_envs` adds."""
+    spec, kwargs = registry.find_spec(args.env_id), json.loads(args.env_kwargs)
+    if not batched_mujoco.supports(args.env_id, **kwargs):
+        return False
+    without_limit = {key: x for key, x in kwargs.items() if key != "max_episode_steps"}
+    with script.own_envs(args, 1) as envs:
+        built = envs.envs[0].spec
+    limit = kwargs.get("max_episode_steps", spec.max_episode_steps)
+    is_stock = built and not built.additional_wrappers and built.kwargs == spec.kwargs | without_limit
+    return bool(is_stock) and (built.max_episode_steps or -1) == (limit or -1)
+
+
+def stop_profiler() -> None:
+    """MuJoCo's Python bindings leave it on, and it reads the clock dozens of times a step."""
+    with contextlib.suppress(KeyError, OSError, ValueError):
+        ctypes.c_void_p.in_dll(ctypes.CDLL(sys.modules["mujoco._functions"].__file__), "mjcb_time").value = None
+
+
+class BatchedEnvs:
+    """These tasks are known to keep the contract, so a step needs none of VectorEnvs' care."""
+
+    def __init__(self, env: Any, layout: Any) -> None:
+        self.env, self.envs, self.layout = env, [env], layout
+        self.num_envs, self.action_space = env.num_envs, env.single_action_space
+        self.log: dict[str, list[float]] = {}
+        self.no_success = torch.full((env.num_envs,), math.nan)
+
+    def reset(self, seed: int) -> None:
+        self.obs = torch.from_numpy(self.env.reset(seed=seed)[0].astype(np.float32))
+
+    def step(self, actions: Tensor) -> dict[str, Tensor]:
+        obs, rewards, terminated, truncated, info = self.env.step(actions.numpy(force=True))
+        self.obs = torch.from_numpy(obs.astype(np.float32))
+        return dict(
+            final_obs=self.obs if info["final_obs"] is obs else torch.from_numpy(info["final_obs"].astype(np.float32)),
+            rewards=torch.from_numpy(rewards.astype(np.float32)),
+            terminated=torch.from_numpy(terminated),
+            truncated=torch.from_numpy(truncated),
+        )
+
+    def info(self, key: str, synonym: str | None = None) -> Tensor:
+        if key != "success":
+            raise KitError(f"The script reads info['{key}'], which batched_mujoco does not give. Add --no-batch-envs.")
+        return self.no_success
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def make(script: Any, args: Any, num_envs: int, extra: dict[str, Any]) -> BatchedEnvs:
+    registry.find_spec(args.env_id)
+    env = batched_mujoco.make(args.env_id, num_envs, **json.loads(args.env_kwargs))
+    return BatchedEnvs(env, script.Layout(env.single_observation_space, args))

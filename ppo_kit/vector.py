@@ -1,0 +1,168 @@
+"""A natively vectorized env, with the methods of the scripts' `Envs`."""
+
+import collections
+import contextlib
+import copy
+import functools
+import json
+import math
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ppo_kit import registry
+from ppo_kit.errors import KitError
+
+NUMBERS = Tensor, np.ndarray, np.generic, int, float
+
+
+def flatten(layout: Any, obs: Any, parts: Any = None) -> Tensor:
+    """Copy a batch of observations into an (N, D) tensor, on the device where it is."""
+    columns = []
+    for path, leaf, place in parts or layout.parts:
+        values = functools.reduce(operator.getitem, path, obs)
+        if not isinstance(leaf, gym.spaces.Box):
+            values = np.array([gym.spaces.flatten(leaf, value) for value in values])
+        columns.append(torch.as_tensor(values, dtype=torch.float32).reshape(len(values), -1))
+        if (size := columns[-1].shape[1]) != (declared := place.stop - place.start):
+            raise KitError(f"Observation '{layout.keys[place.start]}' has size {size}, and its space {declared}.")
+    return torch.cat(columns, dim=1)
+
+
+def as_floats(value: Any) -> Tensor:
+    """A copy, because envs write over what they have returned."""
+    return (
+        value.to(torch.float32, copy=True)
+        if isinstance(value, Tensor)
+        else torch.from_numpy(np.array(value, np.float32))
+    )
+
+
+class VectorEnvs:
+    """Either the env resets itself within the step, or `reset_done(mask)` does it for us."""
+
+    def __init__(self, env: Any, layout: Any, reset_done: Callable[[Any], Any] | None = None) -> None:
+        self.env, self.envs, self.layout, self.reset_done = env, [env], layout, reset_done
+        self.num_envs, self.action_space, self.has_warned = env.num_envs, env.single_action_space, False
+        self.unread: dict[str, list[Tensor]] = collections.defaultdict(list)  # of info["log"], left on their device
+        self.logged: dict[str, np.ndarray] = {}
+
+    def reset(self, seed: int) -> None:
+        obs, _ = self.env.reset(seed=seed)
+        self.obs, self.in_torch = flatten(self.layout, obs), isinstance(tree_leaves(obs)[0], Tensor)
+
+    def step(self, actions: Tensor) -> dict[str, Tensor]:
+        before = self.obs
+        given = actions.to(before.device) if self.in_torch else actions.cpu().numpy().astype(self.action_space.dtype)
+        obs, rewards, terminated, truncated, info = self.env.step(given)
+        self.obs = final_obs = flatten(self.layout, obs)
+        if (count := math.prod(np.shape(rewards))) != self.num_envs:  # else it would be broadcast
+            raise KitError(f"The env gave {count} rewards for {self.num_envs} envs. It must give one for each.")
+        rewards, terminated, truncated = self.column(rewards), self.column(terminated) > 0, self.column(truncated) > 0
+        done = self.done = terminated | truncated
+        self.last_info = info
+
+        given = info.get("final_obs", info.get("final_observation"))
+        if self.reset_done:
+            if done.any():
+                self.last_info = {key: copy.deepcopy(x) for key, x in info.items() if isinstance(x, NUMBERS)}
+                fresh = flatten(self.layout, self.reset_done(done if self.in_torch else done.numpy()))
+                self.obs = final_obs.index_put((done,), fresh[done] if len(fresh) == len(done) else fresh)
+        elif isinstance(given, np.ndarray) and given.dtype == object:  # Gymnasium's form: None where not done
+            final_obs = final_obs.clone()
+            for i in done.nonzero()[:, 0].tolist():
+                self.layout.write(final_obs.numpy()[i], given[i])
+        elif given is not None:
+            final_obs = torch.where(done[:, None], flatten(self.layout, given), final_obs)
+        else:
+            final_obs = torch.where(done[:, None], before, final_obs)
+            if not self.has_warned and done.any():
+                self.has_warned = True
+                warnings.warn("The env gives no info['final_obs'], so timeouts bootstrap from V(s_t).", stacklevel=1)
+        for each in (info.get("final_info"), info):
+            if isinstance(each, dict) and isinstance(each.get("log"), dict):
+                self.note(each["log"])
+        return dict(final_obs=final_obs, rewards=rewards, terminated=terminated, truncated=truncated)
+
+    def column(self, value: Any) -> Tensor:
+        return as_floats(value).to(self.obs.device).reshape(-1).expand(self.num_envs)
+
+    def info(self, key: str, synonym: str | None = None) -> Tensor:
+        """(N,) a number from the last step's `info`, or NaN where an env gave none."""
+
+        def read(info: dict[str, Any]) -> Tensor:
+            name = key if key in info else synonym
+            if name not in info:
+                return self.obs.new_full((self.num_envs,), math.nan)
+            values = self.column(info[name])
+            return values.where(self.column(info[f"_{name}"]) > 0, math.nan) if f"_{name}" in info else values
+
+        final = self.last_info.get("final_info")  # where an env was reset, the rest of `info` is of its new episode
+        return read(final).where(self.done, read(self.last_info)) if isinstance(final, dict) else read(self.last_info)
+
+    def note(self, log: dict[Any, Any]) -> None:
+        for key, value in log.items():
+            if isinstance(value, np.ndarray) and f"_{key}" in log:  # Gymnasium's mask of the envs that gave one
+                value = value[log[f"_{key}"]]
+            with contextlib.suppress(TypeError, ValueError):  # it is no number
+                if not str(key).startswith("_"):
+                    value = as_floats(value).flatten()
+                    self.unread[key].append(value)
+
+    @property
+    def log(self) -> dict[str, np.ndarray]:
+        """The numbers in info["log"] since this was last cleared."""
+        for key, parts in self.unread.items():
+            self.logged[key] = np.concatenate([self.logged.get(key, []), torch.cat(parts).numpy(force=True)])
+        self.unread.clear()
+        return self.logged
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def make(args: Any, num_envs: int, make_layout: Callable) -> VectorEnvs | None:
+    """The env's `vector_entry_point`, or None if its single form is the safer one."""
+    spec = registry.find_spec(args.env_id)
+    env = registry.construct(functools.partial(gym.make_vec, spec, num_envs), args.env_id, json.loads(args.env_kwargs))
+    layout = make_layout(env.single_observation_space, args)
+    mode, modes = env.metadata.get("autoreset_mode"), gym.vector.AutoresetMode
+    if type(env) is gym.vector.SyncVectorEnv:  # its own reset would write over a final observation that is reused
+        env.autoreset_mode = mode = modes.DISABLED
+    if (mode is None and spec.entry_point is None) or mode in (modes.SAME_STEP, modes.SAME_STEP.value):
+        return VectorEnvs(env, layout)  # GPU simulators do not declare their mode, and reset within the step
+    if mode is not None and num_envs == 1:  # with one env, every reset is a partial one
+        return VectorEnvs(env, layout, lambda mask: env.reset()[0])
+    if mode is not None:
+        envs = VectorEnvs(env, layout, lambda mask: env.reset(options={"reset_mask": mask})[0])
+        if heeds_the_mask(envs):
+            return envs
+    env.close()
+    if spec.entry_point is None:
+        raise KitError(
+            f"--env-id {args.env_id} resets on the step after an episode ends, which would put false transitions in "
+            "the data. Give it reset(options={'reset_mask': mask}), same-step resets or a single-env entry_point."
+        )
+    return None
+
+
+def heeds_the_mask(envs: VectorEnvs) -> bool:
+    """Whether resetting the first env leaves the others alone."""
+    assert envs.reset_done
+    envs.reset(seed=0)
+    envs.step(any_actions(envs))
+    envs.log.clear()
+    mask = torch.arange(envs.num_envs, device=envs.obs.device) == 0
+    return torch.equal(flatten(envs.layout, envs.reset_done(mask if envs.in_torch else mask.numpy()))[1:], envs.obs[1:])
+
+
+def any_actions(envs: Any) -> Tensor:
+    envs.action_space.seed(0)
+    return torch.tensor(np.stack([envs.action_space.sample()] * envs.num_envs))
