@@ -31,14 +31,11 @@ import operator
 import os
 import random
 import re
-import shlex
 import shutil
 import signal
 import sys
 import time
-import uuid
 import warnings
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -79,6 +76,8 @@ class Args:
     num_envs: int = 16  # parallel envs (N)
     actor_obs: tuple[str, ...] = ()  # the observation keys that the actor sees, dots for nesting
     critic_obs: tuple[str, ...] = ()  # the observation keys that the critic sees
+    action_bounds: Literal["auto", "real", "none"] = "auto"  # whether wide bounds give the actions' size, or only clip
+    stagger: bool = True  # cut some first episodes short, so that the envs are not all in the same stage
     norm_obs: bool = True  # normalize observations by their running mean and deviation
     norm_reward: bool = True  # scale rewards by the running deviation of the discounted return
 
@@ -124,6 +123,7 @@ class Args:
     eval_interval: int = 200  # updates between evaluations
     eval_episodes: int = 10  # episodes in an evaluation; 0 turns evaluation off
     eval_sample: bool = False  # evaluate with sampled actions, not the mean
+    edited_policy: bool = False  # evaluate although this script computes other actions than the checkpoint's own did
     watch: bool = False  # with --evaluate: show one env in a window, at real speed
 
     # The run
@@ -133,6 +133,9 @@ class Args:
     save_model: bool = True  # write checkpoints
     save_interval: int = 50  # updates between checkpoints
     keep_checkpoints: bool = False  # also keep each of those as update_N.pt
+    renew: tuple[
+        str, ...
+    ] = ()  # of init_std and learning_rate, those that replace --checkpoint's (none: the typed ones)
     check: bool = False  # only check the flags and the env, and write nothing
     wandb_project_name: str = "ppo"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
@@ -152,31 +155,35 @@ def train(args: Args) -> dict[str, Any]:
     check_args(args)
     with start_envs(args) as (envs, device):
         agent = Agent(envs.layout, envs.action_space, args).to(device)
-        collect, fast_update = speed_up(agent, envs, args)  # `collect_rollout` and `update`, compiled
+        collect, fast_update = speed_up(agent, args)  # `collect_rollout` and `update`, compiled
         adam = kit.adam.Adam if kit else torch.optim.Adam  # the kit's is torch's own kernel, and starts sooner
         optimizer = adam(parameter_groups(agent), lr=args.learning_rate, eps=1e-5, fused=True)
         scale_rewards = RewardScaler(args.gamma, args.norm_reward).to(device)
         parts = dict(agent=agent, optimizer=optimizer, reward_scaler=scale_rewards)  # saved, and resumed
 
         with open_run(args, parts, envs) as run:
-            envs.reset(derive_seed(args.seed, 0, run.num_updates))
-            episodes, primed = Episodes(), run.num_updates > 0
+            primed = is_loaded = run.num_updates > 0
+            if run.has_budget and not is_loaded:
+                read_bounds(agent, envs, collect, args)
+            seed = derive_seed(args.seed, 0, run.num_updates) + rank() * envs.num_envs
+            envs.reset(seed)
+            episodes = Episodes(args.stagger, seed)
             recent: collections.deque[Rollout] = collections.deque(maxlen=args.num_rollouts)
             while run.has_budget:
-                rollout = collect(draw_noise(agent, args.num_steps, envs.num_envs))
-                run.end_rollout(rollout)
+                noise, cut = draw_noise(agent, args.num_steps, envs.num_envs), episodes.to_cut(envs.num_envs)
+                rollout = run.end_rollout(collect(agent, envs, noise, cut))
                 metrics = rollout_metrics(rollout, of_all_ranks(episodes.finished(rollout)), envs)
-                rollout = rollout._replace(rewards=scale_rewards(rollout.rewards, rollout.done))
+                scale_rewards.update(rollout)
                 if not primed:  # the very first rollout only fills the normalizers
                     agent.update_normalizers(rollout.obs)
                     primed = True
                     continue
 
                 recent.extend([rollout] * (1 if recent else args.num_rollouts))  # the first stands in for any missing
-                batch = make_batch(agent, recent, args)
+                batch = make_batch(agent, [x._replace(rewards=scale_rewards(x.rewards)) for x in recent], args)
                 set_learning_rates(optimizer, run.last_move, run.global_step, args)
                 measured, move = fast_update(agent, optimizer, batch, args)
-                agent.update_normalizers(rollout.obs)  # only now, so that the update's first ratio was 1
+                agent.update_normalizers(rollout.obs, is_loaded)  # only now, so that the update's first ratio was 1
 
                 run.end_update(move, metrics | update_metrics(measured, batch, optimizer, args))
                 if run.is_due(args.save_interval):
@@ -217,10 +224,10 @@ class Envs:
             self.layout.write(rows[i], obs)
         self.obs, self.in_torch = torch.from_numpy(rows), isinstance(tree_leaves(obs)[0], Tensor)
 
-    def step(self, actions: Any) -> dict[str, Tensor]:
-        """Some fields of a Rollout. Afterwards, `obs` is what to act on next."""
-        final_obs, next_obs = np.empty((2, *self.obs.shape), np.float32)
-        rewards, (terminated, truncated) = np.empty(self.num_envs, np.float32), np.empty((2, self.num_envs), bool)
+    def step(self, actions: Any, cut: Tensor | None = None) -> dict[str, Tensor]:
+        """Some fields of a Rollout. `cut` (N,) truncates those episodes. Afterwards, `obs` is what to act on next."""
+        final_obs, rewards = np.empty(self.obs.shape), np.empty(self.num_envs)
+        terminated, truncated = np.empty((2, self.num_envs), bool)
         actions = actions.cpu() if self.in_torch else actions.cpu().numpy().astype(self.action_space.dtype)
         self.infos = []
         for i, (env, action) in enumerate(zip(self.envs, actions, strict=True)):
@@ -230,11 +237,12 @@ class Envs:
             for key, value in info["log"].items() if isinstance(info.get("log"), dict) else ():
                 with contextlib.suppress(TypeError, ValueError):  # it is no number
                     self.log[key] += np.ravel(value).astype(float).tolist()
-        next_obs[:] = final_obs
+        truncated |= False if cut is None else cut.numpy()
+        self.exact_obs, next_obs = final_obs, final_obs.astype(np.float32)
         for i in np.flatnonzero(terminated | truncated).tolist():
             self.layout.write(next_obs[i], self.envs[i].reset()[0])
         self.obs = torch.from_numpy(next_obs)
-        step = dict(final_obs=final_obs, rewards=rewards, terminated=terminated, truncated=truncated)
+        step = dict(final_obs=final_obs.astype(np.float32), rewards=rewards, terminated=terminated, truncated=truncated)
         return {name: torch.from_numpy(x) for name, x in step.items()}
 
     def info(self, key: str, synonym: str | None = None) -> Tensor:
@@ -304,55 +312,52 @@ class Layout:
 
 # --------------------------------------------------- Normalization ----------------------------------------------------
 
-CLIP = 10.0  # normalized observations and scaled rewards stay within this
+CLIP = 10.0  # normalized observations, and the spikes among scaled rewards, stay within this
 SPIKE = 100  # a value is a simulator's accident if it is this many times as far out as anything usual
 
 
 class RunningNorm(nn.Module):
-    """Standardizes by the mean and variance of all that `update` has been shown, but for a simulator's spikes."""
+    """Standardizes by the mean and variance of all that it has been shown, in whatever units."""
 
-    mean: Tensor
-    var: Tensor
-    count: Tensor
-
-    def __init__(self, size: int, enabled: bool = True, least_spike: float = 0.0) -> None:
+    def __init__(self, size: int, enabled: bool = True) -> None:
         super().__init__()
-        self.enabled, self.least_spike = enabled, least_spike
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("var", torch.ones(size))
-        self.register_buffer("count", torch.tensor(0))
-
-    def scale(self) -> Tensor:
-        """1 / deviation. An input that never varied has none, and is measured against its own size."""
-        size = 1 + self.mean.abs()
-        return torch.where(self.var > (1e-6 * size).square(), (self.var + 1e-8).rsqrt(), 1 / size)
+        self.mean, self.var, self.count = map(nn.Buffer, (torch.zeros(size), torch.ones(size), torch.tensor(0)))
+        self.enabled, self.scale = enabled, nn.Buffer(torch.ones(size))  # 1 / deviation
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) * self.scale()).clamp(-CLIP, CLIP) if self.enabled else x
+        return ((x - self.mean) * self.scale).clamp(-CLIP, CLIP) if self.enabled else x
 
     def without_spikes(self, x: Tensor) -> Tensor:
         """x (T, N, D), with its median in place of each spike. What happens in one step of eight is no accident."""
-        least = (SPIKE / self.scale()).clamp(min=self.least_spike)
+        least = SPIKE * self.var.sqrt() * (self.count > 0)
         steps = x.reshape(len(x), -1, len(least)) if len(x) >= 4 else x.reshape(-1, 1, len(least))
         if x.is_cpu and (steps.amax((0, 1)) - steps.amin((0, 1)) <= least).all():  # as nearly always
             return x
-        median = steps.mean(1).median(0).values
+        median = steps.median(1).values.median(0).values
         gaps = (steps - median).abs()
-        usual = gaps.amax(1).kthvalue(len(steps) - (len(steps) + 4) // 8, dim=0).values
-        return torch.where(gaps > torch.maximum(SPIKE * usual, least), median, steps).reshape(x.shape)
+        limit = least.maximum(SPIKE * gaps.amax(1).kthvalue(len(steps) - (len(steps) + 4) // 8, dim=0).values)
+        return torch.where((gaps > limit) & (limit > 0), median, steps).reshape(x.shape)
 
-    def update(self, x: Tensor) -> None:
-        rows = self.without_spikes(x).reshape(-1, len(self.mean))
-        count, mean = len(rows), rows.mean(0)
-        if num_ranks() > 1:  # each holds equally many rows
-            kit.ranks.average([mean])
-        count, var = count * num_ranks(), (rows - mean).square().mean(0)
-        if num_ranks() > 1:
-            kit.ranks.average([var])
+    def merge(self, x: Tensor) -> None:
+        rows = x.reshape(-1, len(self.mean)).double()
+        count, mean = len(rows) * num_ranks(), over_ranks(rows.mean(0))  # each rank has equally many rows
+        var = over_ranks((rows - mean).square().mean(0))
         self.count += count
-        share, delta = count / self.count, mean - self.mean  # Chan's formula for merging two samples
+        share, delta = count / self.count.double(), mean - self.mean  # Chan's formula for merging two samples
         self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * delta.square())
         self.mean += share * delta
+        # What varies by rounding alone is measured against its own size. A zero has none, and is left out.
+        size = torch.where(self.var.sqrt() > 2e-7 * self.mean.abs(), self.var.sqrt(), self.mean.abs())
+        self.scale.copy_(torch.where(size > 1e-12, 1 / size, 0))
+
+    @torch.no_grad()
+    def update(self, x: Tensor, readers: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
+        """The layers in `readers`, each a weight and a bias, are changed so that they compute what they did."""
+        mean, scale = self.mean.clone(), self.scale.clone()
+        self.merge(self.without_spikes(x))
+        for weight, bias in readers if self.enabled else ():
+            bias += weight[:, : len(mean)] @ ((self.mean - mean) * scale).clamp(-CLIP, CLIP)
+            weight[:, : len(mean)] *= (scale / self.scale).nan_to_num(1).clamp(max=2)  # but for a range that explodes
 
 
 def running_sum(x: Tensor, done: Tensor, carry: Tensor | float, gamma: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -364,19 +369,38 @@ def running_sum(x: Tensor, done: Tensor, carry: Tensor | float, gamma: float = 1
 
 
 class RewardScaler(nn.Module):
-    """Divides rewards by the running deviation of the discounted return. It does not shift them: signs matter."""
+    """Divides rewards by the running deviation of the discounted return.
+
+    Where episodes can terminate, a constant in the reward pays for staying alive. Elsewhere it only hides the rest, so
+    it is cut down to two deviations. A spike is far beyond what has been seen four times, and once in 100,000 steps.
+    """
 
     def __init__(self, gamma: float, enabled: bool = True) -> None:
         super().__init__()
-        self.gamma, self.norm = gamma, RunningNorm(1, enabled, least_spike=1000)  # a smaller bonus is taken as meant
+        self.gamma, self.enabled, self.peaks = (
+            gamma,
+            enabled,
+            nn.Buffer(torch.zeros(1024)),
+        )  # the largest gaps, in order
+        self.norm, self.raw = RunningNorm(1), RunningNorm(2).double()  # of returns; of rewards and terminations
         self.carry: Tensor | float = 0.0
 
-    def forward(self, rewards: Tensor, done: Tensor) -> Tensor:
-        if not self.norm.enabled:
-            return rewards
-        returns, self.carry = running_sum(self.norm.without_spikes(rewards), done, self.carry, self.gamma)
-        self.norm.update(returns)
-        return (rewards * (self.norm.var + 1e-8).rsqrt()).clamp(-CLIP, CLIP)
+    def update(self, rollout: "Rollout") -> None:
+        self.center = torch.where(self.raw.count > 0, self.raw.mean[0], rollout.rewards.median())
+        gaps = (rollout.rewards - self.center).abs()
+        self.peaks.copy_(torch.cat([self.peaks, gaps.amax(1)]).topk(len(self.peaks)).values)
+        usual = self.peaks[(3 + self.raw.count // 100_000).clamp(max=len(self.peaks) - 1)]
+        self.limit = torch.where(usual > 0, SPIKE * usual, math.inf)
+        rewards = torch.where(gaps > self.limit, self.center, rollout.rewards)
+        self.raw.merge(torch.stack([rewards, rollout.terminated], dim=-1))
+        (mean, terminations), reach = self.raw.mean, 2 * self.raw.var[0].sqrt()
+        self.shift = (mean - mean.clamp(-reach, reach)) * (terminations == 0)
+        returns, self.carry = running_sum(rewards - self.shift, rollout.done, self.carry, self.gamma)
+        self.norm.merge(returns)
+
+    def forward(self, rewards: Tensor) -> Tensor:
+        scaled, is_spike = (rewards - self.shift) * self.norm.scale, (rewards - self.center).abs() > self.limit
+        return torch.where(is_spike, scaled.clamp(-CLIP, CLIP), scaled) if self.enabled else rewards
 
 
 # ------------------------------------------------------ Networks ------------------------------------------------------
@@ -403,9 +427,12 @@ def mlp(sizes: Sequence[int], activation: str, last_gain: float) -> nn.Sequentia
 
 
 class ActionMap(nn.Module):
-    """From the policy's [-1, 1] to the env's bounds, clipped. Unbounded dimensions pass through."""
+    """From the policy's units to the env's, clipped to its bounds.
 
-    def __init__(self, space: Any) -> None:
+    As `real`, bounds span [-1, 1], and a lone bound gives its size as the unit. As `none`, they only clip.
+    """
+
+    def __init__(self, space: Any, reading: str) -> None:
         super().__init__()
         is_box = isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
         require(is_box, f"The env has {space} actions. Choose an --env-id with continuous Box actions.")
@@ -413,13 +440,45 @@ class ActionMap(nn.Module):
         low, high = exact_low.float(), exact_high.float()  # where float32 rounds a bound outward, step back in
         self.low = nn.Buffer(low.where(low >= exact_low, low.nextafter(high)), persistent=False)
         self.high = nn.Buffer(high.where(high <= exact_high, high.nextafter(low)), persistent=False)
-        self.bounded = nn.Buffer(self.high - self.low < 1e9, persistent=False)  # a huge number means "no bound"
-        self.center = nn.Buffer(torch.where(self.bounded, (self.high + self.low) / 2, 0), persistent=False)
-        self.scale = nn.Buffer(torch.where(self.bounded, (self.high - self.low) / 2, 1), persistent=False)
-        self.shape = space.shape
+        reach, nearest = (exact_high / 2 - exact_low / 2).float(), low.abs().minimum(high.abs())
+        real = reach.where(reach <= 1e9, nearest.where((nearest > 0) & (nearest <= 1e9), 1))  # no unit is larger
+        self.shape, self.units = space.shape, dict(real=real, none=reach.clamp(max=1))
+        self.center, self.scale = nn.Buffer(torch.zeros_like(low)), nn.Buffer(torch.ones_like(low))
+        self.set_unit(self.units.get(reading, real))
+
+    def set_unit(self, unit: Tensor) -> None:
+        self.scale.copy_(unit)
+        self.center.zero_().clamp_(self.low + self.scale, self.high - self.scale)
 
     def forward(self, actions: Tensor) -> Tensor:
         return torch.addcmul(self.center, self.scale, actions).clamp(self.low, self.high).view(-1, *self.shape)
+
+    def excess(self, actions: Tensor) -> Tensor:
+        """How far they are outside the bounds, in the policy's units."""
+        low, high = (((bound - self.center) / self.scale).nan_to_num() for bound in (self.low, self.high))
+        return (low - actions).relu() + (actions - high).relu()
+
+
+def read_bounds(agent: "Agent", envs: Envs, collect: Callable, args: Args) -> None:
+    """Bounds of +-100 may be a motor's, or mean "no bounds". So both units are tried. The smaller wins if the larger
+    does far worse, unless that is because the reward is only a cost of acting."""
+    real, none = agent.to_env.units["real"], agent.to_env.units["none"]
+    is_doubtful = (real >= 10 * none) & (none > 0) | (none >= 10 * real) & (real > 0)
+    if args.action_bounds != "auto" or not is_doubtful.any():
+        return
+    units, found = [real.minimum(none).where(is_doubtful, real), real.maximum(none).where(is_doubtful, real)], []
+    for unit in units:
+        agent.to_env.set_unit(unit)
+        envs.reset(derive_seed(args.seed, 5))
+        rollout = collect(agent, envs, draw_noise(agent, args.num_steps, envs.num_envs))
+        rewards, effort = rollout.rewards.double(), rollout.actions.square().sum(-1)
+        found.append(RunningNorm(3).to(effort.device, torch.float64))
+        found[-1].merge(torch.stack([rewards, effort, rewards * effort], dim=-1))
+    small, large = found
+    correlation = (small.mean[2] - small.mean[0] * small.mean[1]) * (small.var[0] * small.var[1]).rsqrt()
+    is_too_large = correlation > -0.9 and not large.mean[0] > small.mean[0] - 7 * small.var[0].sqrt()
+    agent.to_env.set_unit(units[0 if is_too_large else 1])
+    print(f"An action of 1 is {agent.to_env.scale.max():.3g} in the env's units (--action-bounds overrides that)")
 
 
 class Agent(nn.Module):
@@ -427,8 +486,8 @@ class Agent(nn.Module):
 
     def __init__(self, layout: Layout, action_space: Any, args: Args) -> None:
         super().__init__()
-        self.layout, self.action_space, self.to_env = layout, action_space, ActionMap(action_space)
-        self.num_actions = gym.spaces.flatdim(action_space)
+        self.layout, self.action_space = layout, action_space
+        self.to_env, self.num_actions = ActionMap(action_space, args.action_bounds), gym.spaces.flatdim(action_space)
         actor_size, critic_size = (sum(layout.groups[group].values()) for group in ("actor", "critic"))
         self.actor_norm = RunningNorm(actor_size, args.norm_obs)
         self.critic_norm = RunningNorm(critic_size, args.norm_obs)
@@ -458,8 +517,10 @@ class Agent(nn.Module):
     def set_std(self, std: float) -> None:
         self.log_std.data.fill_(math.log(std))
 
-    def update_normalizers(self, obs: Tensor) -> None:
-        self.actor_norm.update(self.layout.select(obs, "actor"))
+    def update_normalizers(self, obs: Tensor, keep_policy: bool = False) -> None:
+        """New statistics move the policy, outside any KL. One that has been loaded is kept as it is."""
+        readers = [(self.actor[0].weight, self.actor[0].bias)] if keep_policy else []
+        self.actor_norm.update(self.layout.select(obs, "actor"), readers)
         self.critic_norm.update(self.layout.select(obs, "critic"))
 
 
@@ -481,7 +542,7 @@ class Rollout(NamedTuple):
     actions: Tensor  # (T, N, A) as sampled, before mapping and clipping
     log_probs: Tensor  # (T, N) under the policy that took them
     final_obs: Tensor  # (T, N, D) where each action led, before any reset
-    rewards: Tensor  # (T, N) like the rest
+    rewards: Tensor  # (T, N) like the rest; in float64, where a large constant leaves room for the signal
     terminated: Tensor
     truncated: Tensor
     success: Tensor  # NaN where the env does not say
@@ -496,15 +557,29 @@ def draw_noise(agent: Agent, num_steps: int, num_envs: int) -> Tensor:
 
 
 @torch.no_grad()
-def collect_rollout(agent: Agent, envs: Envs, noise: Tensor) -> Rollout:
-    """One step for each row of `noise` (T, N, A). Values wait, to be computed all at once."""
+def collect_rollout(agent: Agent, envs: Envs, noise: Tensor, cut: Tensor | None = None) -> Rollout:
+    """One step for each row of `noise` (T, N, A). The last one truncates the episodes in `cut` (N,)."""
     steps = []
-    for noise_t in noise:
+    for t, noise_t in enumerate(noise, start=1):
         obs = envs.obs.to(noise.device)
         env_actions, actions, log_probs = agent.sample(obs, noise_t)
-        step = envs.step(env_actions) | dict(success=envs.info("success", "is_success"))
+        step = envs.step(env_actions, cut if t == len(noise) else None)
+        step["success"] = envs.info("success", "is_success")
         steps.append(Rollout(obs=obs, actions=actions, log_probs=log_probs, **step))
     return Rollout(*(torch.stack(column).to(noise.device) for column in zip(*steps, strict=True)))
+
+
+def without_nans(rollout: Rollout) -> tuple[Rollout, int]:
+    """An env may end an episode that has blown up, and those are counted. Any other NaN would spoil a normalizer."""
+    if (rollout.obs.sum() + rollout.final_obs.sum() + rollout.rewards.sum()).isfinite():
+        return rollout, 0
+    is_bad = ~(rollout.final_obs.isfinite().all(-1) & rollout.rewards.isfinite())
+    require(
+        rollout.obs.isfinite().all() and rollout.done[is_bad].all(), "The env gave a NaN or an infinity, and went on."
+    )
+    final_obs = torch.where(is_bad[..., None], rollout.obs, rollout.final_obs)
+    rewards = torch.where(is_bad, rollout.rewards[~is_bad].median().nan_to_num(), rollout.rewards)
+    return rollout._replace(final_obs=final_obs, rewards=rewards), int(is_bad.sum())
 
 
 def compute_gae(rollout: Rollout, values: Tensor, next_values: Tensor, traces: Tensor, args: Args) -> Tensor:
@@ -512,7 +587,7 @@ def compute_gae(rollout: Rollout, values: Tensor, next_values: Tensor, traces: T
 
     A timeout is not the end of the world, so only termination drops the next value. Either one cuts the trace.
     """
-    deltas = rollout.rewards + args.gamma * torch.where(rollout.terminated, 0, next_values) - values
+    deltas = rollout.rewards.float() + args.gamma * torch.where(rollout.terminated, 0, next_values) - values
     decays = args.gamma * args.gae_lambda * ~rollout.done * traces.roll(-1, 0)
     advantages = [torch.zeros_like(deltas[0])]
     for delta, decay in zip(deltas.flip(0), decays.flip(0), strict=True):
@@ -530,6 +605,7 @@ class Batch(NamedTuple):
     log_stds: Tensor
     log_probs: Tensor
     values: Tensor
+    rho: Tensor  # how much likelier each action is now than it was when it was taken
     advantages: Tensor
     returns: Tensor
 
@@ -542,7 +618,7 @@ def make_batch(agent: Agent, recent: Sequence[Rollout], args: Args) -> Batch:
     actor_obs = agent.actor_norm(agent.layout.select(rollout.obs, "actor"))
     means, log_stds = agent.policy(actor_obs)
     log_probs = gaussian_log_prob(rollout.actions, means, log_stds)
-    rho = (log_probs - rollout.log_probs).exp()  # how much likelier each action is now
+    rho = (log_probs - rollout.log_probs).exp()
 
     critic_obs = agent.critic_norm(agent.layout.select(rollout.obs, "critic"))
     values = agent.value(critic_obs)
@@ -558,7 +634,8 @@ def make_batch(agent: Agent, recent: Sequence[Rollout], args: Args) -> Batch:
         log_stds=log_stds.expand_as(means).clone(),
         log_probs=log_probs,
         values=values,
-        advantages=rho.clamp(max=2) * advantages,
+        rho=rho,
+        advantages=advantages,
         returns=values + rho.clamp(max=1) * advantages,
     )
     return Batch(*(x.flatten(0, 1) for x in batch))  # (T, N, ...) -> (B, ...)
@@ -572,9 +649,11 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     mean, log_std = agent.policy(batch.actor_obs)
     log_ratio = gaussian_log_prob(batch.actions, mean, log_std) - batch.log_probs
     ratio = log_ratio.exp()
-    advantages = batch.advantages
+    weights = batch.rho.clamp(max=2)  # so that an older policy's samples stand for the present one's
+    advantages = weights * batch.advantages
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + args.adv_floor + 1e-8)
+        advantages = advantages - weights * advantages.sum() / weights.sum().clamp(min=1e-8)
+        advantages = advantages / (advantages.std() + args.adv_floor + 1e-8)
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -torch.min(advantages * ratio, advantages * clipped_ratio).mean()
 
@@ -588,19 +667,20 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     entropy = (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1).mean()
     kl = gaussian_kl(batch.means, batch.log_stds, mean, log_std).mean()
     # Far outside the bounds every sample clips to the same action, and nothing else would bring the mean back.
-    bound_loss = (agent.to_env.bounded * (mean.abs() - 1).relu().square()).sum(-1).mean()
+    bound_loss = agent.to_env.excess(mean).square().sum(-1).mean()
     loss = policy_loss + args.vf_coef * value_loss + args.kl_coef * kl + args.bound_coef * bound_loss
     loss = loss - (args.ent_coef + args.std_bonus / agent.num_actions) * entropy
 
+    shares = batch.rho.clamp(1e-8, 10) / batch.rho.clamp(1e-8, 10).sum()  # an estimate bears a looser limit
     metrics = dict(
         policy_loss=policy_loss,
         value_loss=value_loss,
         entropy=entropy,
         bound_loss=bound_loss,
         mean_kl_divergence=kl,  # the learning rate follows this one
-        approx_kl=(ratio - 1 - log_ratio).mean(),  # and --target-kl this one
-        old_approx_kl=-log_ratio.mean(),
-        clipfrac=(ratio != clipped_ratio).float().mean(),
+        approx_kl=(shares * (ratio - 1 - log_ratio)).sum(),  # and --target-kl this one
+        old_approx_kl=-(shares * log_ratio).sum(),
+        clipfrac=(shares * (ratio != clipped_ratio)).sum(),
     )
     return loss, {name: x.detach() for name, x in metrics.items()}
 
@@ -698,7 +778,6 @@ def scaled_step(agent: Agent, optimizer: Any, args: Args) -> None:
 @contextlib.contextmanager
 def start_envs(args: Args) -> Iterator[tuple[Any, torch.device]]:
     """Training's envs, and the device. The kit calls `make_envs` in each worker, so a change to them belongs there."""
-    check_range(args, 1, 2**20, "num_workers")
     if kit:
         with kit.workers.start(globals(), args) as started:
             yield started
@@ -710,7 +789,7 @@ def start_envs(args: Args) -> Iterator[tuple[Any, torch.device]]:
             yield envs, device
 
 
-def speed_up(agent: Agent, envs: Any, args: Args) -> tuple[Callable[[Tensor], Rollout], Callable]:
+def speed_up(agent: Agent, args: Args) -> tuple[Callable, Callable]:
     def is_on(name: str, is_possible: Any, lack: str) -> bool:
         if getattr(args, name) and not is_possible:
             warnings.warn(f"{flag(name, True)} is off, as there is no {lack}.", stacklevel=1)
@@ -726,7 +805,7 @@ def speed_up(agent: Agent, envs: Any, args: Args) -> tuple[Callable[[Tensor], Ro
     if kit:
         options = dict(compile=compile, cudagraphs=cudagraphs, bf16=bf16)
         fast_update = kit.compiler.checked(update, dict(backward=backward, take_step=take_step), **options)
-        return envs.collector(agent, capture=capture, **options), fast_update
+        return kit.workers.Collector(collect_rollout, capture=capture, **options), fast_update
 
     def compiled(function: Callable) -> Callable:
         function = torch.compile(function, mode="reduce-overhead" if cudagraphs else None, disable=not compile)
@@ -734,7 +813,7 @@ def speed_up(agent: Agent, envs: Any, args: Args) -> tuple[Callable[[Tensor], Ro
 
     policy: Any = copy.copy(agent)  # with the same weights
     policy.sample = compiled(agent.sample)
-    return functools.partial(collect_rollout, policy, envs), functools.partial(update, backward=compiled(backward))
+    return lambda _, *rest: collect_rollout(policy, *rest), functools.partial(update, backward=compiled(backward))
 
 
 def has_bf16(on_gpu: bool) -> bool:
@@ -759,6 +838,16 @@ def num_ranks() -> int:
     return kit.ranks.world_size() if kit else 1
 
 
+def rank() -> int:
+    return kit.ranks.rank() if kit else 0
+
+
+def over_ranks(mean: Tensor) -> Tensor:
+    if num_ranks() > 1:
+        kit.ranks.average([mean])
+    return mean
+
+
 def of_all_ranks(rows: Tensor) -> Tensor:
     return torch.cat(kit.ranks.gather(rows.cpu())) if kit else rows
 
@@ -769,15 +858,30 @@ MAX_EVAL_STEPS = 10_000  # an evaluation episode is cut here, unless the env dec
 
 
 class Episodes:
-    """Adds up raw rewards into episodes, which run on from one rollout to the next."""
+    """Adds up raw rewards into episodes, which run on from one rollout to the next, and staggers the first ones."""
 
-    carry: Tensor | float = 0.0
+    def __init__(self, stagger: bool = False, seed: int = 0) -> None:
+        self.stagger, self.rng, self.rollouts = stagger, np.random.default_rng(seed), 0
+        self.carry: Tensor | float = 0.0
+        self.cut: Tensor | None = None
+
+    def to_cut(self, num_envs: int) -> Tensor | None:
+        """Envs that start together would all be in the same stage of a long episode, for ever. So until the first
+        timeout, the k-th rollout cuts one episode in k, which leaves their ages spread evenly."""
+        self.rollouts += 1
+        is_on = self.stagger and self.rollouts > 1 and num_envs > 1
+        self.cut = torch.from_numpy(self.rng.random(num_envs) < 1 / self.rollouts) if is_on else None
+        return self.cut
 
     def finished(self, rollout: Rollout) -> Tensor:
-        """Return, length and success (at any step; NaN if the env never says) of each episode that ended."""
+        """Return, length and success (at any step; NaN if the env never says) of each whole episode that ended."""
         counted = [rollout.rewards, torch.ones_like(rollout.rewards), rollout.success > 0, ~rollout.success.isnan()]
         sums, self.carry = running_sum(torch.stack(counted, dim=-1).double(), rollout.done[..., None], self.carry)
-        returns, lengths, successes, reports = sums[rollout.done].unbind(1)
+        is_whole = rollout.done
+        if self.cut is not None:
+            is_whole[-1, self.cut] = False
+        self.stagger = self.stagger and not (is_whole & rollout.truncated).any()
+        returns, lengths, successes, reports = sums[is_whole].unbind(1)
         return torch.stack([returns, lengths, torch.where(reports > 0, successes.sign(), math.nan)], dim=1)
 
 
@@ -867,7 +971,7 @@ def evaluate(agent: Agent, args: Args, env_state: dict[str, Any]) -> dict[str, f
 # ----------------------------------------------- The run and its folder -----------------------------------------------
 
 FORMAT_VERSION = 2
-NETWORK_FLAGS = ["hidden_sizes", "activation", "norm_obs"]  # with other values, the weights would mean something else
+NETWORK_FLAGS = ["hidden_sizes", "activation", "norm_obs", "action_bounds"]  # these give the weights their meaning
 RUN_FLAGS = ["env_id", "env_kwargs", "env_wrappers", "seed", "actor_obs", "critic_obs", "norm_reward", "env_backend"]
 
 
@@ -884,7 +988,7 @@ class Run:
         self.args, self.parts, self.flags = args, parts, dict(vars(args))  # flags are saved as the run began
         name = f"{args.env_id[-100:]}__{args.exp_name[:100]}__{args.seed}__{time.time():.6f}"
         self.folder = Path(args.run_dir or Path("runs", re.sub(r"[^\w.+-]", "-", name)))
-        self.record: dict[str, Any] = dict(run_id=uuid.uuid4().hex[:12], elapsed_s=0.0, sps=0.0, train={}, eval=None)
+        self.record: dict[str, Any] = dict(run_id=os.urandom(6).hex(), elapsed_s=0.0, blown_up=0, train={}, eval=None)
         self.global_step = self.num_updates = self.bad_updates = 0
         self.last_move: Move | None = None
         self.env_state: dict[str, Any] = {}
@@ -895,15 +999,14 @@ class Run:
             stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=1))
             if path := starting_point(self.args):
                 self.load(path, is_own=path == self.folder / "latest.pt")
-            is_whole = self.last_move or not (self.folder / "best.pt").exists()
-            require(is_whole, f"{self.folder} holds a run, but no latest.pt. Copy its best.pt to that name.")
-            print(f"Run folder: {self.folder}" + f"\nResuming at step {self.global_step}" * bool(self.last_move))
-            source, script = Path(__file__).read_bytes(), self.folder / Path(__file__).name
-            if script.exists() and script.read_bytes() != source:  # edited since the run began: keep both
-                script = script.with_stem(f"{script.stem}_from_step_{self.global_step}")
-            write_file(script, source)
-            self.record = {"first_step": self.global_step} | self.record | {"script": script.name}
+            require(self.last_move or not (self.folder / "best.pt").exists(), "Copy the run's best.pt to latest.pt.")
+            self.record = dict(first_step=self.global_step, script=Path(__file__).name) | self.record
+            self.record["device"] = str(self.parts["agent"].actor_norm.mean.device)
             self.started = time.perf_counter() - self.record["elapsed_s"]
+            print(f"Run folder: {self.folder}\ndevice: {self.record['device']}")
+            print(f"{'Resuming' if self.last_move else 'Starting'} at step {self.global_step}")
+            if not self.last_move:
+                write_file(self.folder / Path(__file__).name, Path(__file__).read_bytes())
             events = self.folder / f"events.out.tfevents.{time.time():.6f}"
             self.events = RecordWriter(stack.enter_context(open(events, "wb", buffering=0)))
             self.write_event(file_version="brain.Event:2")
@@ -919,17 +1022,11 @@ class Run:
         with self.cleanup:
             status = "finished" if kind is None else "failed" if issubclass(kind, Exception) else "interrupted"
             self.write(["latest.pt"], status)
-        if status == "interrupted":
-            print(f"Interrupted at step {self.global_step}. To go on, add: --run-dir {shlex.quote(str(self.folder))}")
-        elif status == "finished":
-            score = f", with a return of {self.record['eval']['episodic_return']:.4g}" if self.record["eval"] else ""
-            print(f"Finished {self.global_step:,} steps in {self.record['elapsed_s']:.0f} s{score}. See {self.folder}")
-            if (best := self.folder / "best.pt").exists():
-                command = shlex.join([__file__.removeprefix(os.getcwd() + os.sep), "--checkpoint", str(best)])
-                print(f"To play it, with --watch or --capture-video if you like:\npython {command} --evaluate")
+        score = f", with a return of {self.record['eval']['episodic_return']:.4g}" if self.record["eval"] else ""
+        print(f"{status.title()} after {self.global_step:,} steps{score}. See {self.folder}")
 
     def load(self, path: Path, is_own: bool) -> None:
-        """Saved values win over starting ones, unless their flag has changed."""
+        """Saved values win over starting ones, unless their flag has changed or been typed for a new run."""
         args, optimizer = self.args, self.parts["optimizer"]
         options = [group.copy() for group in optimizer.param_groups]
         saved = restore(self.parts, path, args, NETWORK_FLAGS + RUN_FLAGS * is_own)
@@ -942,9 +1039,12 @@ class Run:
         seed_everything(derive_seed(args.seed, 3, self.num_updates))
         if args.seed == saved["args"]["seed"]:
             torch.set_rng_state(saved["rng"]["torch"])
-        if args.learning_rate != saved["args"]["learning_rate"]:
+        anew = {name for name, x in saved["args"].items() if getattr(args, name, x) != x}
+        if not is_own:  # in another task, what is left of the deviation would not find the way
+            anew |= {"init_std", "learning_rate"} if anew & {"env_id", "env_kwargs", "env_wrappers"} else {*args.renew}
+        if "learning_rate" in anew:
             optimizer.param_groups[0]["lr"] = args.learning_rate
-        if args.init_std != saved["args"]["init_std"]:
+        if "init_std" in anew:
             self.parts["agent"].set_std(args.init_std)
 
     @property
@@ -954,19 +1054,16 @@ class Run:
     def is_due(self, interval: int) -> bool:
         return not self.has_budget or (interval > 0 and self.num_updates % interval == 0)
 
-    def end_rollout(self, rollout: Rollout) -> None:
-        """Stop before a NaN or an infinity reaches a normalizer, where it would stay for good."""
-        for values in (rollout.final_obs, rollout.obs, rollout.rewards):
-            for step, env, *column in [] if values.sum().isfinite() else (~values.isfinite()).nonzero().tolist():
-                what = f"observation '{self.parts['agent'].layout.keys[column[0]]}'" if column else "reward"
-                where = f"step {step} of the rollout that began at global step {self.global_step}"
-                raise UserError(f"The {what} of env {env} is not finite at {where}. Mend the env.")
+    def end_rollout(self, rollout: Rollout) -> Rollout:
+        rollout, count = without_nans(rollout)
+        self.record["blown_up"] += count
+        return rollout
 
     def end_update(self, move: Move, metrics: dict[str, float]) -> None:
         self.global_step, self.num_updates = self.global_step + self.args.batch_size, self.num_updates + 1
         self.last_move, self.record["elapsed_s"] = move, time.perf_counter() - self.started
         self.record["sps"] = (self.global_step - self.record["first_step"]) / self.record["elapsed_s"]
-        self.log(metrics | {"charts/SPS": self.record["sps"]})
+        self.log(metrics | {"charts/SPS": self.record["sps"], "charts/blown_up": self.record["blown_up"]})
         self.take_snapshot()
         if "charts/episodic_return" in metrics:
             self.bar.set_postfix_str(f"return {metrics['charts/episodic_return']:.4g}", refresh=False)
@@ -996,7 +1093,7 @@ class Run:
 
     def take_snapshot(self) -> None:
         state = tree_map_only(Tensor, Tensor.clone, {name: part.state_dict() for name, part in self.parts.items()})
-        state |= dict(format_version=FORMAT_VERSION, args=self.flags, spaces=spaces_of(self.parts["agent"]))
+        state |= dict(format_version=FORMAT_VERSION, args=self.flags)
         state |= dict(global_step=self.global_step, num_updates=self.num_updates, rng={"torch": torch.get_rng_state()})
         self.snapshot = state | dict(run=self.record | dict(last=self.last_move, env=self.env_state))
 
@@ -1008,14 +1105,11 @@ class Run:
         """The snapshot under each of these names, once it holds something learned, and summary.json."""
         state = self.snapshot | dict(run=self.snapshot["run"] | news)
         for name in names if self.args.save_model and state["run"]["last"] else []:
-            tensors = [x for part in self.parts for x in tree_leaves(state[part]) if isinstance(x, Tensor)]
-            require(all(x.isfinite().all() for x in tensors), f"The learner is not finite, so {name} stays as it was.")
             torch.save(tree_map_only(Tensor, Tensor.cpu, state), buffer := io.BytesIO())
             write_file(self.folder / name, buffer.getvalue())
-        self.summary = {"status": status} | {
-            k: state[k] for k in ("format_version", "global_step", "num_updates", "args")
-        }
-        self.summary |= {k: self.record.get(k) for k in ("run_id", "elapsed_s", "sps", "versions", "train", "eval")}
+        self.summary = {key: state[key] for key in ("format_version", "global_step", "num_updates", "args")}
+        keys = ("run_id", "elapsed_s", "sps", "device", "versions", "train", "eval")
+        self.summary |= {"status": status} | {key: self.record.get(key) for key in keys}
         strict = json.loads(json.dumps(self.summary), parse_constant=lambda _: None)  # JSON has no NaN or infinity
         write_file(self.folder / "summary.json", json.dumps(strict, indent=2).encode())
 
@@ -1040,46 +1134,26 @@ def starting_point(args: Args) -> Path | None:
     return Path(args.checkpoint) if args.checkpoint else None
 
 
-def load_checkpoint(path: str | Path) -> dict[str, Any]:
+def load_checkpoint(path: str | Path, agent: Agent | None = None) -> dict[str, Any]:
     """Plain data only: nothing in the file can run."""
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load looks at neither the size nor the checksums
-            require(sum(x.file_size for x in archive.infolist()) <= 2**33, "it holds more than 8 GB")
-            require(not archive.testzip(), "it is damaged")
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        require(saved["format_version"] <= FORMAT_VERSION, f"it has the newer format {saved['format_version']}")
-    except Exception as error:
-        cause = error if isinstance(error, OSError | UserError) else "it is cut off, or not a checkpoint of ours"
-        raise UserError(f"Cannot load {path}: {cause}. A copy of that run's best.pt can take its place.") from None
-    require(kit or saved["format_version"] == FORMAT_VERSION, f"{path} is of an older release, and needs {THE_KIT}")
-    return kit.upgrade.upgrade(saved) if kit else saved
-
-
-def spaces_of(agent: Agent) -> dict[str, Any]:
-    sizes = {f"{group} observations": agent.layout.groups[group] for group in ("actor", "critic")}
-    return sizes | {"actions": agent.action_space.shape}
-
-
-def refuse_changes(args: Args, saved: dict[str, Any], names: list[str], source: Path) -> None:
-    for name in filter(saved.__contains__, names):
-        before, now = saved[name], getattr(args, name)
-        is_same = json.loads(before) == json.loads(now) if name == "env_kwargs" else before == now
-        require(
-            is_same, f"{source} was made with {flag(name, before)}, not {flag(name, now)}. Keep that, or start anew."
-        )
+    if kit:
+        return kit.upgrade.upgrade(kit.checkpoints.load(Path(path), FORMAT_VERSION), agent)  # it looks for damage too
+    saved = torch.load(path, map_location="cpu", weights_only=True)
+    require(saved["format_version"] == FORMAT_VERSION, f"{path} is of another release, and needs {THE_KIT}")
+    return saved
 
 
 def restore(parts: dict[str, Any], path: Path, args: Args, fixed_flags: list[str]) -> dict[str, Any]:
     """Load the parts (agent, optimizer, ...) that the checkpoint has, if they are for this env and these flags."""
-    saved = load_checkpoint(path)
-    refuse_changes(args, saved["args"], fixed_flags, path)
-    for name, size in spaces_of(parts["agent"]).items():
-        require(saved["spaces"][name] == size, f"{path} is for {name} of size {saved['spaces'][name]}, not {size}.")
+    saved = load_checkpoint(path, parts["agent"])
+    for name in filter(saved["args"].__contains__, fixed_flags):
+        before, now = saved["args"][name], getattr(args, name)
+        is_same = json.loads(before) == json.loads(now) if name == "env_kwargs" else before == now
+        require(is_same, f"{path} was made with {flag(name, before)}, not {flag(name, now)}. Keep that, or start anew.")
+    if kit:
+        kit.checkpoints.check_fit(saved, parts, path)
     for name in filter(saved.__contains__, parts):
-        try:
-            parts[name].load_state_dict(saved[name])
-        except (RuntimeError, ValueError, KeyError) as error:
-            raise UserError(f"The {name} in {path} does not fit. Use the script in its folder.\n{error}") from None
+        parts[name].load_state_dict(saved[name])
     return saved
 
 
@@ -1110,37 +1184,29 @@ def flag(name: str, value: Any) -> str:
     return " ".join([("--no-" if value is False else "--") + name.replace("_", "-"), *map(str, words)])
 
 
-def check_range(args: Args, low: float, high: float, *names: str) -> None:
-    for name, value in vars(args).items():
-        for x in [] if name not in names or value is None else np.ravel(value):
-            require(low <= x <= high, f"{flag(name, value)} will not do: it must be from {low:,} to {high:,}.")
-
-
 def check_args(args: Args) -> None:
-    check_range(args, 1, 2**20, "num_envs", "num_steps", "update_epochs", "reuse", "hidden_sizes")
-    check_range(args, 1, args.batch_size * args.num_rollouts // 2, "num_minibatches")
-    check_range(args, args.batch_size, math.inf, "total_timesteps")
-    check_range(args, 0, 2**32 - 1, "seed", "save_interval", "eval_interval", "eval_episodes")
-    check_range(args, 0, 10**9, "learning_rate", "vf_coef", "bound_coef", "kl_coef", "adv_floor")
-    check_range(args, 1e-12, math.inf, "desired_kl", "target_kl", "clip_coef", "max_grad_norm")
-    check_range(args, 0, 1, "gamma", "gae_lambda")
-    check_range(args, MIN_STD, MAX_STD, "init_std")
-    require(args.learning_rate or not args.desired_kl, "--learning-rate 0.0 needs --desired-kl None.")
-    require(args.checkpoint or not args.evaluate, "--evaluate needs --checkpoint FILE.")
+    """The kit knows the range of each flag."""
+    if kit:
+        kit.limits.check(args)
     for name in KIT_FLAGS:
         require(kit or getattr(args, name) == getattr(Args, name), f"{flag(name, getattr(args, name))} needs {THE_KIT}")
-    if kit:
-        kit.flags.check(args)
+    require(0 <= args.gamma <= 1 and 0 <= args.gae_lambda <= 1, "--gamma and --gae-lambda must be from 0 to 1.")
+    require(1 <= args.batch_size <= args.total_timesteps, "--total-timesteps must be --num-envs x --num-steps or more.")
+    require(1 <= args.num_minibatches <= args.batch_size * args.num_rollouts / 2, "--num-minibatches is out of range.")
+    require(args.learning_rate > 0 or not args.desired_kl, "--learning-rate 0.0 needs --desired-kl None.")
+    require(args.checkpoint or not args.evaluate, "--evaluate needs --checkpoint FILE.")
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Typed flags win over those of the run in --run-dir or --checkpoint, and those over the defaults."""
     words = kit.flags.read(Args, argv) if kit else argv  # it knows more spellings, such as W&B's, and groups --help
-    args, ours = tyro.cli(Args, args=words), "run_dir|evaluate|watch|check"
+    args, ours = tyro.cli(Args, args=words), "run_dir|evaluate|watch|check|edited_policy"
     if (path := starting_point(args)) and args.checkpoint and path == Path(args.checkpoint):
         ours += "|exp_name|save_model|keep_checkpoints|checkpoint|export|capture_video|track|cuda|wandb.*"  # a new run
     saved = load_checkpoint(path)["args"] if path else kit.flags.of_unsaved_run(args) if kit else {}
     defaults = {name: x for name, x in saved.items() if name in vars(args) and not re.fullmatch(ours, name)}
+    typed = {word[2:].partition("=")[0].replace("-", "_") for word in (sys.argv if words is None else words)}
+    defaults["renew"] = tuple(name for name in ("init_std", "learning_rate") if name in typed and args.checkpoint)
     return tyro.cli(Args, args=words, default=Args(**defaults)) if saved else args
 
 
@@ -1174,9 +1240,9 @@ def evaluate_checkpoint(args: Args) -> dict[str, float]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"):  # each leaves as Ctrl-C does
-        if not kit and hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
-            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+    for number in () if kit else signal.Signals:  # each leaves as Ctrl-C does, through `Run`
+        if number.name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         args = parse_args(argv)
         summary = {"eval": evaluate_checkpoint(args)} if args.evaluate else train(args)

@@ -32,6 +32,7 @@ def convert(
     quaternions: Literal["xyzw", "wxyz"] | None = None,
     joint_order: Literal["model", "isaac-lab"] | None = None,
     features: bool = False,
+    as_human: bool = False,
 ) -> None:
     """Turn a motion-capture file into a clip for one environment.
 
@@ -49,6 +50,7 @@ def convert(
         quaternions: the order of a robot's quaternions; detected if unset
         joint_order: the order of a robot's columns, whatever their names; detected if unset and they have none
         features: also write the environment's motion features, to train in a simulator that cannot take qpos
+        as_human: take a BVH skeleton that goes on all fours, or has a tail, for a person's
     """
     from amp_kit.clip import save_clip
     from amp_kit.convert import convert_motion
@@ -60,7 +62,7 @@ def convert(
         raise KitError(f"the output {out} must end in .npz and differ from the source")
     env = make_env(env_id, env_kwargs)
     names = read_mapping(mapping) if mapping else None
-    result = convert_motion(source, env.model, names, start, end, mirror, up, fps, quaternions, joint_order)
+    result = convert_motion(source, env.model, names, start, end, mirror, up, fps, quaternions, joint_order, as_human)
     with warnings.catch_warnings(action="ignore"):  # the report has the warnings, with their times
         qpos = fit_qpos(source, vars(result), env.model, env.dt)  # write only what the trainer will take
     if features:

@@ -115,7 +115,9 @@ def level_foot(foot: np.ndarray, ankle: np.ndarray, fps: float) -> np.ndarray:
     return foot @ frame(np.array([0, 1, 0]), up)
 
 
-def body_motion(skeleton: Skeleton, mapping: dict[str, Any], up: str | None, notes: list[str]) -> BodyMotion:
+def body_motion(
+    skeleton: Skeleton, mapping: dict[str, Any], up: str | None, notes: list[str], as_human: bool = False
+) -> BodyMotion:
     """`up` is a key of UP_AXES, or None to detect it."""
     index = identify(skeleton, mapping, notes)
     placed = dict(zip(index, skeleton.place(list(index.values())), strict=True))
@@ -135,10 +137,11 @@ def body_motion(skeleton: Skeleton, mapping: dict[str, Any], up: str | None, not
     if skip := count_leading_poses(at, leg):
         notes.append(f"dropped: {skip} leading frame{'s' * (skip > 1)} of a T-pose")
         at, turn = ({role: array[skip:] for role, array in arrays.items()} for arrays in (at, turn))
-    if on_all_fours(at) or any(re.search(r"(^|[\W_])tail[\W_]?\d*$", j.name[-200:].lower()) for j in skeleton.joints):
-        notes.append(
-            "warning: this body goes on all fours or has a tail. If it is an animal's, the clip will be a crouching "
-            "human: retarget it onto a robot of its own kind instead"
+    has_tail = any(re.search(r"(^|[\W_])tail[\W_]?\d*$", joint.name[-200:].lower()) for joint in skeleton.joints)
+    if (on_all_fours(at) or has_tail) and not as_human:
+        raise KitError(
+            "this body goes on all fours or has a tail, and an animal's clip would become a crouching human. "
+            "Retarget it onto a robot of its own kind, or if it is a person's, add --as-human"
         )
     rest = {role: skeleton.rest(joint) for role, joint in index.items()}
     up_axis = up or find_up(at, rest)

@@ -38,6 +38,7 @@ def convert_motion(
     fps: float | None = None,
     quaternions: str | None = None,
     joint_order: str | None = None,
+    as_human: bool = False,
 ) -> Conversion:
     """Reads a file or `deepmimic:NAME` and puts it on the model. Raises KitError for whatever is wrong with it."""
     notes: list[str] = []
@@ -50,9 +51,9 @@ def convert_motion(
         if not human and not isinstance(motion, JointMotion):
             raise KitError("BVH and DeepMimic clips go onto amp_kit:Humanoid2D-v0 or amp_kit:Humanoid3D-v0 only")
         if isinstance(motion, Skeleton):
-            motion = body_motion(motion, mapping or {}, up, notes)
-        elif up:
-            raise KitError("--up is for BVH files; this format has a fixed up axis")
+            motion = body_motion(motion, mapping or {}, up, notes, as_human)
+        elif up or as_human:
+            raise KitError("--up is for BVH files, as is --as-human; this format has a fixed up axis and body")
         elif mapping and not isinstance(motion, JointMotion):
             raise KitError("--mapping is not needed for this file, whose joints are fixed")
         elif human and not mapping and isinstance(motion, JointMotion) and is_mimickit_humanoid(motion):

@@ -8,20 +8,22 @@ from torch import Tensor
 from torch.distributions import Normal, kl_divergence
 
 
-def fit(features: Tensor, weights: Tensor) -> Normal:
-    """A Gaussian for each feature. The floor keeps the KL finite where a joint is held still."""
-    mean = weights @ features
-    return Normal(mean, (weights @ (features - mean).square() + 1e-4).sqrt(), validate_args=False)
+def fit(features: Tensor, weights: Tensor, scale: Tensor) -> Normal:
+    """A Gaussian for each feature. A floor, of 1% of the first deviation, is for what a clip holds still."""
+    mean, floor = weights @ features, 0.01 / scale.where(scale > 0, 1)
+    return Normal(mean, (weights @ (features - mean).square() + floor.square()).sqrt(), validate_args=False)
 
 
 class Diagnosis:
     def __init__(self, motions: Any, args: Any) -> None:
-        self.clips, self.has_warned = fit(motions.windows[:, -1], motions.chances), not args.style_weight
+        self.motions, self.has_warned = motions, not args.style_weight
+        self.clips: Any = None
         self.names = motions.names or [f"amp[{i}]" for i in range(motions.windows.shape[-1])]
         self.recent_kls: list[float] = []
 
-    def __call__(self, windows: Tensor, metrics: dict[str, float]) -> dict[str, float]:
-        policy = fit(windows[:, -1].cpu(), torch.full((len(windows),), 1 / len(windows)))
+    def __call__(self, windows: Tensor, scale: Tensor, metrics: dict[str, float]) -> dict[str, float]:
+        self.clips = self.clips or fit(self.motions.windows[:, -1], self.motions.chances, scale.cpu())
+        policy = fit(windows[:, -1].cpu(), torch.full((len(windows),), 1 / len(windows)), scale.cpu())
         kls = kl_divergence(policy, self.clips)
         gaps = kls.minimum(kl_divergence(self.clips, policy))  # the lesser of the two ways forgives mere jitter
 

@@ -45,4 +45,4 @@ class Mirror:
 
     def normalized(self, group: str, x: Tensor, norm: Any) -> Tensor:
         """For an x that has been through `norm`, whose statistics need not be symmetric."""
-        return norm(self(group, x / norm.scale() + norm.mean if norm.enabled else x))
+        return norm(self(group, (x / norm.scale).nan_to_num() + norm.mean if norm.enabled else x))

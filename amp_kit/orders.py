@@ -113,9 +113,9 @@ def settle_joints(
         )
         return isaac
     if misfit(ours):
-        notes.append(
-            "warning: the joints' order looks wrong, or the clip is for another robot: it does not fit in the model's "
-            "order. Try --joint-order isaac-lab, or give each joint's column number with --mapping"
+        raise KitError(
+            "the joints' order looks wrong, or the clip is for another robot: it does not fit in the model's order. "
+            "Try --joint-order isaac-lab, give each joint's column with --mapping, or insist with --joint-order model"
         )
     return motion
 
@@ -134,14 +134,16 @@ def settle_quaternions(
     pro, contra = (", ".join(favours(*pair)) for pair in ((ours, theirs), (theirs, ours)))
     if order or not motion.either_order:
         notes.append(f"quaternions: {first}")
+        if contra and not pro and not order:
+            raise KitError(f"the quaternions look like {second}, by {contra}. Say which they are, with --quaternions")
         if contra and not pro:
             notes.append(f"warning: the quaternions look like {second}, by {contra}: try --quaternions {second}")
     elif bool(pro) != bool(contra):
         first = first if pro else second
         notes.append(f"quaternions: {first} (detected by {pro or contra}; --quaternions overrides it)")
     else:
-        notes.append(
-            f"warning: files like this have xyzw or wxyz quaternions, and this motion does not tell which. They are "
-            f"taken as {first}, which may turn the robot round: say with --quaternions xyzw or --quaternions wxyz"
+        raise KitError(
+            "files like this have xyzw or wxyz quaternions, and this motion does not tell which. The wrong order may "
+            f"turn the robot round, so say with --quaternions xyzw or --quaternions wxyz. The usual one is {first}"
         )
     return reread(motion, first)

@@ -60,6 +60,10 @@ class SwingUp(VectorEnv):
         return self.hanging + 0.2 * (torch.rand(4, self.num_envs, generator=self.generator, device=self.device) - 0.5)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:
+        if options and "reset_mask" in options:
+            mask = options["reset_mask"]
+            self.state, self.age = torch.where(mask, self.first_states(), self.state), self.age.masked_fill(mask, 0)
+            return observe(self.state), {}
         if seed is not None:
             self.generator.manual_seed(int(seed))
         self.state = self.first_states()

@@ -63,7 +63,8 @@ def check(device: str, mode: str) -> dict[str, bool]:
     with ppo.start_envs(args) as (envs, _):
         cpu_agent = ppo.Agent(envs.layout, envs.action_space, plain)
         agent = copy.deepcopy(cpu_agent).to(device)
-        collect, update = ppo.speed_up(agent, envs, args)
+        collector, update = ppo.speed_up(agent, args)
+        collect = functools.partial(collector, agent, envs)
         cpu_optimizer = torch.optim.Adam(ppo.parameter_groups(cpu_agent), args.learning_rate, eps=1e-5, fused=True)
         optimizer = ppo.kit.adam.Adam(ppo.parameter_groups(agent), lr=args.learning_rate, eps=1e-5)
         envs.reset(1)

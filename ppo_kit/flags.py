@@ -1,4 +1,4 @@
-"""The command line: other spellings of flags, --help in groups, and the flags that must go together."""
+"""The command line: other spellings of flags, --help in groups, and the flags of a run without a checkpoint."""
 
 import argparse
 import ast
@@ -15,12 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ppo_kit import video
-from ppo_kit.errors import KitError
-from ppo_kit.registry import read_object
 from ppo_kit.upgrade import upgrade
-
-MAX_SAMPLES, MAX_WIDTH = 2**27, 2**14
 
 
 def read(kind: type, argv: Sequence[str] | None) -> list[str]:
@@ -101,22 +96,3 @@ def of_unsaved_run(args: Any) -> dict[str, Any]:
         name: tuple(x) if isinstance(x, list) else math.inf if x is None and name in floats else x
         for name, x in (summary["args"] if summary.get("status", "failed") != "failed" else {}).items()
     }
-
-
-def check(args: Any) -> None:
-    """The flags that the kit serves, and sizes that no machine could hold."""
-    read_object(args.env_kwargs, "--env-kwargs")
-    read_object(args.env_wrappers, "--env-wrappers")
-    widths = [x for name, sizes in vars(args).items() if name.endswith("hidden_sizes") for x in sizes]
-    is_export_bad = args.export and (Path(args.export).is_dir() or args.export.endswith(".pt"))
-    for is_wrong, problem in (
-        (args.batch_size * args.num_rollouts > MAX_SAMPLES, "--num-envs x --num-steps x --reuse may be 2^27 at most."),
-        (max(widths, default=0) > MAX_WIDTH, f"A layer of --hidden-sizes may be {MAX_WIDTH:,} wide at most."),
-        (args.watch and not (args.evaluate and args.eval_episodes), "--watch needs --evaluate, and --eval-episodes."),
-        (args.keep_checkpoints and not args.save_model, "--keep-checkpoints cannot go with --no-save-model."),
-        (is_export_bad, f"--export {args.export} will not do: it must be a file name such as policy.onnx."),
-    ):
-        if is_wrong:
-            raise KitError(problem)
-    if args.capture_video:
-        video.choose_renderer()  # now, as this comes before any env

@@ -19,7 +19,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ppo_kit.checkpoints import spaces_of
 from ppo_kit.env_state import layers
+from ppo_kit.errors import KitError
 from ppo_kit.script import Script
 from ppo_kit.vector import flatten
 
@@ -77,18 +79,25 @@ def compare_deployment(saved: dict[str, Any], path: Path, now: dict[str, Any]) -
         warnings.warn(f"{path} was trained with another {', '.join(changed)} than the env has now.", stacklevel=1)
 
 
-def compare(agent: Any, saved: dict[str, Any], path: Path) -> None:
-    """Say if the agent, which has been loaded from `saved`, does not act as the one that was trained."""
+def compare(agent: Any, saved: dict[str, Any], path: Path, advice: str | None) -> None:
+    """Refuse an agent, loaded from `saved`, that does not act as the trained one did. Without `advice`, only warn."""
     run = saved["run"]
     if "example" not in run:
         return
     (obs, actions), space = run["example"], build_space(json.loads(run["interface"])[1])
-    if gym.spaces.flatten_space(space) != gym.spaces.flatten_space(build_space(describe_space(agent.action_space))):
-        problem = f"was trained with the action bounds {space}, and its actions are rescaled to {agent.action_space}"
-        warnings.warn(f"{path} {problem}.", stacklevel=1)
-    elif not torch.allclose(example(agent, obs)[1].cpu(), actions, rtol=1e-3, atol=1e-4 * actions.abs().max() + 1e-6):
-        fix = f"If the script was edited, use the run's own copy: {path.parent / run.get('script', '*.py')}"
-        warnings.warn(f"This script computes other actions than the one that wrote {path}. {fix}", stacklevel=1)
+    ours, tolerance = example(agent, obs)[1].cpu(), 1e-6 * actions.abs().max()
+    if isinstance(space, gym.spaces.Box):  # the env's bounds may have changed, and clip otherwise
+        spaces = space, agent.action_space
+        low, high = np.maximum(*(x.low for x in spaces)), np.minimum(*(x.high for x in spaces))
+        ours, actions = (torch.from_numpy(x.numpy().clip(low, high)) for x in (ours, actions))
+        unit = agent.to_env.scale.max().item() if hasattr(getattr(agent, "to_env", None), "scale") else 1
+        tolerance += 1e-3 * unit
+    if ours.shape != actions.shape or (ours - actions).abs().max() > tolerance:
+        problem = f"This script computes other actions than the one that wrote {path}."
+        problem += f" If it was edited, use the run's own copy: {path.parent / run.get('script', '*.py')}"
+        if advice:
+            raise KitError(f"{problem}\n{advice}")
+        warnings.warn(problem, stacklevel=1)
 
 
 def load(names: dict[str, Any], path: Path) -> Callable:
@@ -97,23 +106,24 @@ def load(names: dict[str, Any], path: Path) -> Callable:
     saved = script.load_checkpoint(path)
     args = script.Args(**{name: x for name, x in saved["args"].items() if name in script.Args.__annotations__})
     with torch.random.fork_rng(devices=[]):
-        if "interface" in saved["run"]:
-            seen, actions = json.loads(saved["run"]["interface"])
+        if "interface" in saved["run"] and "spaces" in saved:
+            (seen, actions), spaces = json.loads(saved["run"]["interface"]), saved["spaces"]
             found, action_space = (
                 {key: (route, build_space(x)) for key, (route, x) in seen.items()},
                 build_space(actions),
             )
         else:  # only the env can say what it is for
             with script.own_envs(args, 1) as envs:
-                found, action_space = envs.layout.leaves, envs.action_space
-        args.actor_obs, args.critic_obs = (tuple(saved["spaces"][f"{x} observations"]) for x in ("actor", "critic"))
+                found, action_space, spaces = envs.layout.leaves, envs.action_space, spaces_of(envs)
+        groups = {group: spaces[f"{group} observations"] for group in ("actor", "critic")}
+        args.actor_obs, args.critic_obs = map(tuple, groups.values())
         layout = script.Layout(gym.spaces.Dict({key: leaf for key, (_, leaf) in found.items()}), args)
         layout.keys, layout.parts, layout.groups = [], [], {}  # in the saved order, in which "10" comes after "9"
         layout.add_group("actor", list(args.actor_obs))
         layout.add_group("critic", list(args.critic_obs))
         agent = script.Agent(layout, action_space, args).eval()
         script.restore({"agent": agent}, path, args, [])
-    compare(agent, saved, path)
+    compare(agent, saved, path, "Import load_policy from that, or give it to amp_kit with --script.")
     parts = layout.parts[: len(args.actor_obs)]  # the actor's come first
 
     @torch.no_grad()

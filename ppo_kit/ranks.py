@@ -1,6 +1,7 @@
 """torchrun: several processes learn as one. With a single process, all of this does nothing."""
 
 import contextlib
+import datetime
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,8 @@ from torch.utils._pytree import tree_map_only
 from ppo_kit import env_state
 from ppo_kit.errors import KitError
 from ppo_kit.streams import Signals
+
+PATIENCE = datetime.timedelta(days=1)  # the others wait while rank 0 evaluates; a dead rank is torchrun's to notice
 
 
 def world_size() -> int:
@@ -29,10 +32,11 @@ def join(device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             if device.type == "cuda":
-                if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
+                local_rank = int(os.environ.get("LOCAL_RANK", 0))
+                if max(local_rank + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > torch.cuda.device_count():
                     raise KitError("There are more ranks than GPUs here. Lower --nproc-per-node, or add --no-cuda.")
-                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+                torch.cuda.set_device(local_rank)
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
             stack.callback(dist.destroy_process_group)
         yield
 
@@ -101,9 +105,9 @@ class Follower:
     def is_due(self, interval: int) -> bool:
         return False
 
-    def end_rollout(self, rollout: Any) -> None:
+    def end_rollout(self, rollout: Any) -> Any:
         stop_together(self.signals)
-        self.run.end_rollout(rollout)
+        return self.run.end_rollout(rollout)
 
     def end_update(self, move: Any, metrics: dict[str, float]) -> None:
         run = self.run

@@ -1,6 +1,10 @@
 """Stands around a script's `Run` and its --evaluate, with all that the script can do without."""
 
 import contextlib
+import copy
+import json
+import os
+import shlex
 import sys
 import time
 import warnings
@@ -8,7 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ppo_kit import checkup, env_state, export, policy, ranks, video
+import numpy as np
+
+from ppo_kit import checkpoints, checkup, env_state, export, memory, policy, ranks, video
 from ppo_kit.errors import KitError
 from ppo_kit.files import check_writable, write_file
 from ppo_kit.flags import of_unsaved_run, read_summary
@@ -17,15 +23,19 @@ from ppo_kit.streams import Signals, guarded_output
 
 # Flags that only some scripts have, and the value at which the others do the same.
 NEUTRAL = {"env_backend": "gymnasium", "style_weight": 0}
+ADVICE = "If you mean to play this script's policy with those weights, add --edited-policy."
 
 
 @contextlib.contextmanager
 def attend(names: dict[str, Any], run: Any, envs: Any) -> Iterator[Any]:
     """In place of `with run`."""
     script, args = Script(names), run.args
+    envs = vars(envs).get("share", envs)  # of workers' envs, those that are here
+    memory.check(args, len(envs.layout.keys), next(run.parts["agent"].parameters()).is_cuda)
     checkup.check_env(script, envs, args)
     with Signals(wait=ranks.world_size() > 1) as signals, guarded_output(), contextlib.ExitStack() as stack:
         attended = AttendedRun(script, run, envs, signals)
+        stack.push(attended.say_what_next)
         try:
             if ranks.rank() == 0:
                 attended.begin(stack)
@@ -48,6 +58,17 @@ class AttendedRun:
         self.args, self.agent = run.args, run.parts["agent"]
         self.tracker: Any = None
         self.filming, self.has_warned = 0.0, False
+        self.exact_obs: list[np.ndarray] = []
+        self.unseen: list[Any] = []
+        self.is_entered, write = False, run.write
+
+        def write_if_finite(names: list[str], *rest: Any, **news: float) -> None:
+            """A script's snapshot gets the spaces, and replaces no checkpoint if it is not finite."""
+            run.snapshot["spaces"] = checkpoints.spaces_of(self.agent)
+            checkpoints.check_finite(run.snapshot, list(run.parts) if names else [])
+            write(names, *rest, **news)
+
+        run.write = write_if_finite
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.run, name)
@@ -82,7 +103,9 @@ class AttendedRun:
         run.finished = is_over or args.check
         if path and (is_own or not is_over):  # a trial, so that nothing is written if it fails
             run.load(path, is_own)
-            policy.compare(self.agent, saved, path)
+            policy.compare(
+                self.agent, saved, path, ADVICE if is_over and args.export and not args.edited_policy else None
+            )
             policy.compare_deployment(saved, path, policy.deployment(self.envs, args))
         if not run.finished:
             stack.enter_context(run)
@@ -94,21 +117,29 @@ class AttendedRun:
         """Refuse the changes that would make this another run, and print the others."""
         script, args, folder = self.script, self.args, self.run.folder
         self.run.take_snapshot()
-        if saved.keys() - self.run.snapshot.keys():
+        if saved.keys() - {"spaces", *self.run.snapshot}:
             owner = saved["run"].get("script", "another script")
             raise KitError(f"The run in {folder} is {owner}'s. Resume it with that, or use a new --run-dir.")
-        script.refuse_changes(args, saved["args"], script.NETWORK_FLAGS + script.RUN_FLAGS, folder)
-        script.refuse_changes(args, saved["args"], ["checkpoint"] * bool(args.checkpoint), folder)
+        fixed = script.NETWORK_FLAGS + script.RUN_FLAGS + ["checkpoint"] * bool(args.checkpoint)
         for name, before in saved["args"].items():
-            if name != "run_dir" and (value := getattr(args, name, before)) != before:
-                print(f"Changed: {script.flag(name, before)} is now {script.flag(name, value)}")
+            if name not in ("run_dir", "renew") and (now := getattr(args, name, before)) != before:
+                is_same = name == "env_kwargs" and json.loads(before) == json.loads(now)
+                before, now = script.flag(name, before), script.flag(name, now)
+                if name in fixed and not is_same:
+                    raise KitError(f"The run in {folder} was made with {before}, not {now}. Use a new --run-dir.")
+                print(f"Changed: {before} is now {now}")
 
     def start_records(self, stack: contextlib.ExitStack) -> None:
         run = self.run
-        print(*(f"{name}: {size}" for name, size in run.snapshot["spaces"].items()), sep="\n")
+        self.is_entered = True
+        print(*(f"{name}: {size}" for name, size in checkpoints.spaces_of(self.agent).items()), sep="\n")
+        source, kept = Path(self.script.__file__).read_bytes(), run.folder / Path(self.script.__file__).name
+        if kept.exists() and kept.read_bytes() != source:  # edited since the run began: keep both
+            kept = kept.with_stem(f"{kept.stem}_from_step_{run.global_step}")
+        write_file(kept, source)
         packages = [sys.modules[name] for name in ("torch", "gymnasium", "numpy", "mujoco") if name in sys.modules]
         versions = {"python": sys.version.split()[0]} | {each.__name__: str(each.__version__) for each in packages}
-        run.record = run.record | {"versions": versions}
+        run.record = run.record | {"versions": versions, "script": kept.name}
         self.described = dict(
             interface=policy.interface(self.agent), deployment=policy.deployment(self.envs, self.args)
         )
@@ -118,20 +149,49 @@ class AttendedRun:
 
             self.tracker = stack.enter_context(Tracker(self.args, run.folder, run.record["run_id"]))
 
+    def say_what_next(self, kind: type | None, *_: object) -> None:
+        run, best = self.run, self.run.folder / "best.pt"
+        if self.is_entered and run.summary["status"] == "interrupted":
+            print(f"To go on, add: --run-dir {shlex.quote(str(run.folder))}")
+        elif self.is_entered and not kind and best.exists():
+            command = shlex.join([self.script.__file__.removeprefix(os.getcwd() + os.sep), "--checkpoint", str(best)])
+            print(f"To play it, with --watch or --capture-video if you like:\npython {command} --evaluate")
+
     def track(self, metrics: dict[str, Any]) -> None:
         if self.tracker:
             self.tracker.log(metrics, self.run.global_step)
 
-    def end_rollout(self, rollout: Any) -> None:
+    def end_rollout(self, rollout: Any) -> Any:
         ranks.stop_together(self.signals)
-        self.run.end_rollout(rollout)
-        if not self.has_warned and (spike := checkup.find_spike(self.script, rollout, self.envs.layout)):
-            self.has_warned, where = True, f"of the rollout that began at global step {self.run.global_step}"
-            warnings.warn(f"{spike} {where}. Normalizers clip such spikes and leave them out.", stacklevel=1)
+        where, blown_up = (
+            f"of the rollout that began at global step {self.run.global_step}",
+            self.run.record["blown_up"],
+        )
+        try:
+            rollout = self.run.end_rollout(rollout)
+        except self.script.UserError as error:
+            raise KitError(f"{error} {checkup.find_nan(rollout, self.envs.layout)} {where}.") from None
+        if self.run.record["blown_up"] and not blown_up:
+            warnings.warn("The env has ended an episode with a NaN. charts/blown_up counts those.", stacklevel=1)
+        if sum(map(len, self.exact_obs)) < 4 and hasattr(self.envs, "exact_obs"):  # with few envs, over a few rollouts
+            self.exact_obs.append(self.envs.exact_obs[:256])
+            if sum(map(len, self.exact_obs)) >= 4:
+                checkup.check_precision(np.concatenate(self.exact_obs), self.envs.layout)
+        self.unseen = [*self.unseen[-1:], rollout]
         self.example_obs, self.collected = self.envs.layout.select(rollout.obs[-1, :8], "actor"), time.perf_counter()
+        return rollout
+
+    def warn_of_spikes(self) -> None:
+        """Once the normalizers know the rollouts, and so what is usual."""
+        for rollout in self.unseen:
+            if not self.has_warned and (spike := checkup.find_spike(rollout, self.run.parts)):
+                self.has_warned, where = True, f"of the rollout that began at global step {self.run.global_step}"
+                warnings.warn(f"{spike} {where}. Normalizers clip such spikes and leave them out.", stacklevel=1)
+        self.unseen = []
 
     def end_update(self, move: Any, metrics: dict[str, float]) -> None:
         run = self.run
+        self.warn_of_spikes()
         metrics = metrics | {
             "time/rollout": self.collected - self.lap,
             "time/update": time.perf_counter() - self.collected,
@@ -139,10 +199,12 @@ class AttendedRun:
         run.record |= self.described | {"example": policy.example(self.agent, self.example_obs)}
         run.env_state = env_state.save(self.envs)
         run.end_update(move, metrics)
-        self.track(metrics | {"charts/SPS": run.record["sps"]})
+        self.track(metrics | {"charts/SPS": run.record["sps"], "charts/blown_up": run.record["blown_up"]})
 
     def keep_if_best(self, result: dict[str, float], scores: dict[str, float] | None = None) -> None:
         run, began = self.run, time.perf_counter()
+        if run.env_state and (run.folder / "best.pt").exists():
+            self.score_the_best_again(bool(scores))
         run.keep_if_best(result, scores)
         self.track({f"eval/{name}": x for name, x in (result | (scores or {})).items() if name != "episodes"})
         if self.args.capture_video and (not run.has_budget or self.filming < (began - run.started) / 20):
@@ -152,6 +214,16 @@ class AttendedRun:
             write_file(path, video.film(self.script, self.agent, self.args, run.env_state))
             self.track({"video": path})
             self.filming += time.perf_counter() - began
+
+    def score_the_best_again(self, with_style: bool) -> None:
+        """A score from another level of a curriculum says nothing about this one."""
+        script, run, best = self.script, self.run, copy.deepcopy(self.agent)
+        best.load_state_dict(script.load_checkpoint(run.folder / "best.pt", best)["agent"])
+        if with_style:
+            score = script.evaluate_with_style(best, run.parts["motion_prior"], self.args, run.env_state)[1]["score"]
+        else:
+            score = script.evaluate(best, self.args, run.env_state).get("episodic_return", run.record["best_return"])
+        run.record["best_return"] = run.snapshot["run"]["best_return"] = score
 
 
 def compare_scripts(script: Any, saved: dict[str, Any], args: Any, path: Path) -> None:
@@ -169,7 +241,7 @@ def show(names: dict[str, Any], agent: Any, envs: Any, saved: dict[str, Any], ar
     script, path = Script(names), Path(args.checkpoint)
     state = saved["run"]["env"] if args.env_id == saved["args"]["env_id"] else {}
     compare_scripts(script, saved["args"], args, path)
-    policy.compare(agent, saved, path)
+    policy.compare(agent, saved, path, None if args.edited_policy else ADVICE)
     policy.compare_deployment(saved, path, policy.deployment(envs, args))
     checkup.check_outputs(script, agent, args)
     if args.watch:

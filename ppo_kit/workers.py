@@ -60,7 +60,7 @@ def count_workers(args: Any, device: torch.device, forks: bool) -> int:
 
 
 @contextlib.contextmanager
-def start(names: dict[str, Any], args: Any) -> Iterator[tuple["Workers", torch.device]]:
+def start(names: dict[str, Any], args: Any) -> Iterator[tuple[Any, torch.device]]:
     """Workers are forked before the env's module is imported: a fork would break a thread or a connection of its."""
     script, forks = Script(names), can_fork(args)
     with contextlib.ExitStack() as stack:
@@ -90,103 +90,106 @@ def start(names: dict[str, Any], args: Any) -> Iterator[tuple["Workers", torch.d
         shares = [len(share) for share in torch.arange(num_envs).tensor_split(count)]
         envs = stack.enter_context(contextlib.closing(script.make_envs(args, shares[0])))
         batched.stop_profiler()
-        workers = Workers(script, args, envs, shares, processes, stack)
         try:
-            yield workers, device
+            yield Workers(script, args, envs, shares, processes, stack) if count > 1 else envs, device
         finally:
             for process in processes:  # all at once, and not as each is waited for
                 process.ask_to_stop()
 
 
+class Collector:
+    """Stands for `collect_rollout`. The policy is compiled, and goes to where the envs are."""
+
+    def __init__(self, collect: Callable, **options: bool) -> None:
+        self.collect, self.options = collect, options
+        self.player: Player | None = None
+
+    def __call__(self, agent: Any, envs: Any, noise: Tensor, cut: Tensor | None = None) -> Any:
+        is_shared = type(envs) is Workers
+        device = torch.device("cpu") if is_shared else envs.obs.device
+        policy = agent if device == noise.device else copy.deepcopy(agent).to(device)
+        if not self.player:
+            if self.options["capture"] and device.type == "cpu":
+                note("--capture-rollout is off: it needs a torch env on the GPU, and one worker.")
+            self.options |= dict(capture=False, cudagraphs=False) if device.type == "cpu" else {}
+            self.player = Player(self.collect, type(agent), threads=1 if is_shared else count_threads(), **self.options)
+        if is_shared:
+            rollout = envs.collect(self.player, self.options, policy, noise.to(device), cut)
+        else:
+            rollout = self.player(policy, envs, noise.to(device), cut)
+        return tree_map_only(Tensor, lambda x: x.to(noise.device), rollout)
+
+
 class Workers:
     """The first share of the envs is here, and the others in worker processes. Each plays a whole rollout with its own
-    copy of the policy, because meeting at every step would cost all that it gains. So there is no `step`."""
+    copy of the policy, because meeting at every step would cost all that it gains."""
+
+    REFUSAL = "Workers build their own envs, so a change to `envs` belongs in `make_envs`. Or add --num-workers 1."
 
     def __init__(
         self,
         script: Any,
         args: Any,
-        envs: Any,
+        share: Any,
         shares: list[int],
         processes: list[Process],
         stack: contextlib.ExitStack,
     ) -> None:
-        self.script, self.args, self.share, self.shares, self.processes, self.stack = (
-            script,
-            args,
-            envs,
-            shares,
-            processes,
-            stack,
-        )
-        self.envs, self.layout, self.action_space, self.num_envs = (
-            envs.envs,
-            envs.layout,
-            envs.action_space,
-            sum(shares),
-        )
-        self.log: dict[str, Any] = {}
-        self.loaded_state: dict[str, Any] = {}
+        vars(self).update(script=script, args=args, share=share, shares=shares, processes=processes, stack=stack)
+        vars(self).update(layout=share.layout, action_space=share.action_space, num_envs=sum(shares))
+        vars(self).update(log={}, seed=None, cores=None)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("__") else KitError(self.REFUSAL)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("log", "seed", "cores"):
+            raise KitError(self.REFUSAL)
+        vars(self)[name] = value
 
     def reset(self, seed: int) -> None:
-        self.seed = seed + ranks.rank() * self.num_envs
-        self.share.reset(self.seed)
+        self.share.reset(seed)
+        self.seed = seed  # the others get it with their next noise
 
-    def collector(self, agent: Any, **options: bool) -> Callable[[Tensor], Any]:
-        """From noise (T, N, A) to the rollout of all the envs. The workers start when it is first called."""
-        self.agent, self.options = agent, options
-        self.player: Player | None = None
-        return self.collect
-
-    def begin(self, policy: Any, device: torch.device) -> None:
-        if self.options["capture"] and (device.type != "cuda" or len(self.shares) > 1):
-            note("--capture-rollout is off: it needs a torch env on the GPU, and one worker.")
-        options: dict[str, Any] = self.options | (
-            {"capture": False, "cudagraphs": False} if device.type == "cpu" else {}
-        )
-        threads = count_threads() if len(self.shares) == 1 else 1
-        self.player = Player(self.script.collect_rollout, self.share, type(self.agent), threads=threads, **options)
-
+    def start(self, options: dict[str, bool], policy: Any) -> None:
         if (folder := str(Path(self.script.__file__).parent)) not in sys.path:
             sys.path.append(folder)  # a spawned worker imports the script by name, also one that was loaded by its path
         while len(self.processes) < len(self.shares) - 1:
             self.processes.append(self.stack.enter_context(Process("spawn")))
         functions = {name: getattr(self.script, name) for name in ("make_envs", "collect_rollout", "seed_everything")}
-        for process, first, share in zip(
-            self.processes, itertools.accumulate(self.shares), self.shares[1:], strict=False
-        ):
-            specs = {
-                name: spec for name, spec in gym.registry.items() if name == self.args.env_id and process.is_spawned
-            }
-            job = Job(functions, specs, self.args, policy, options, share, self.seed + first, self.loaded_state)
+        specs = {name: spec for name, spec in gym.registry.items() if name == self.args.env_id}
+        state = getattr(self.share, "loaded_state", {})
+        for process, share, seed in zip(self.processes, self.shares[1:], self.seeds(), strict=True):
+            job = Job(functions, specs if process.is_spawned else {}, self.args, policy, options, share, seed, state)
             process.send(cloudpickle.dumps(job))
         # Linux wakes a process on the core of the one that wrote to it, and there they would take turns.
         self.cores = usable_cores() if sys.platform == "linux" and len(self.shares) == len(usable_cores()) else []
         for process, core in zip(self.processes, self.cores[1:], strict=False):
             os.sched_setaffinity(process.process.pid, [core])
 
-    def collect(self, noise: Tensor) -> Any:
-        device = self.share.obs.device if len(self.shares) == 1 else torch.device("cpu")  # the policy goes to the envs
-        policy = self.agent if device == noise.device else copy.deepcopy(self.agent).to(device)
-        if not self.player:
-            self.begin(policy, device)
-        assert self.player
-        ours, *theirs = (x.contiguous() for x in noise.to(device).split(self.shares, dim=1))
-        with self.on_one_core() if self.processes else contextlib.nullcontext():
-            for process, share in zip(self.processes, theirs, strict=True):
-                process.send([x.numpy() for x in (share, *weights_of(policy))])
-            columns, spec = tree_flatten(self.player(policy, ours))
+    def seeds(self) -> list[Any]:
+        return [None if self.seed is None else self.seed + first for first in itertools.accumulate(self.shares[:-1])]
+
+    def collect(self, player: Player, options: dict[str, bool], policy: Any, noise: Tensor, cut: Tensor | None) -> Any:
+        if self.cores is None:
+            self.start(options, policy)
+        noises = [x.contiguous() for x in noise.split(self.shares, dim=1)]
+        cuts = [None] * len(self.shares) if cut is None else cut.split(self.shares)
+        weights, seeds, self.seed = [x.numpy() for x in weights_of(policy)], self.seeds(), None
+        with self.on_one_core():
+            for process, seed, theirs, their_cut in zip(self.processes, seeds, noises[1:], cuts[1:], strict=True):
+                process.send((seed, theirs.numpy(), their_cut if their_cut is None else their_cut.numpy(), weights))
+            columns, spec = tree_flatten(player(policy, self.share, noises[0], cuts[0]))
             parts, logs = [columns], [self.share.log]
             for process in self.processes:
                 columns, log, example = process.receive()
                 compare(policy, *example)
-                parts.append(map(torch.from_numpy, columns))
+                parts.append([torch.from_numpy(x) for x in columns])
                 logs.append(log)
         keys = dict.fromkeys(key for log in logs for key in log)
         self.log = {key: np.concatenate([log.get(key, []) for log in logs]) for key in keys}
         self.share.log.clear()
-        joined = (torch.cat(xs, dim=1) if self.processes else xs[0] for xs in zip(*parts, strict=True))
-        return tree_unflatten([x.to(noise.device) for x in joined], spec)
+        return tree_unflatten([torch.cat(xs, dim=1) for xs in zip(*parts, strict=True)], spec)
 
     @contextlib.contextmanager
     def on_one_core(self) -> Iterator[None]:
@@ -212,7 +215,10 @@ def probe(agent: Any, inputs: Any) -> tuple[Any, list[np.ndarray]]:
 def compare(agent: Any, inputs: Any, outputs: list[np.ndarray]) -> None:
     """A worker's copy of the policy gets its weights and buffers, and nothing else that may have changed."""
     _, ours = probe(agent, tree_map_only(np.ndarray, torch.from_numpy, inputs))
-    if not all(np.allclose(x, y, rtol=1e-5, atol=1e-6, equal_nan=True) for x, y in zip(ours, outputs, strict=True)):
+    if not all(
+        np.allclose(x, y, rtol=0, atol=1e-5 * np.nan_to_num(np.abs(x * 1.0)).max(), equal_nan=True)
+        for x, y in zip(ours, outputs, strict=True)
+    ):
         raise KitError(
             "`Agent.sample` reads a value that has changed, which the workers' copies of the policy cannot see. "
             "Keep it in a buffer of the agent, or add --num-workers 1."
@@ -240,11 +246,15 @@ class Job:
         with contextlib.closing(script.make_envs(self.args, self.num_envs)) as envs:
             batched.stop_profiler()
             env_state.load(envs, self.env_state)
-            envs.reset(self.seed)
-            player = Player(script.collect_rollout, envs, type(self.agent), **self.options)
+            player = Player(script.collect_rollout, type(self.agent), **self.options)
             while (request := pipe.recv()) is not None:
-                noise, *weights = map(torch.from_numpy, request)
-                torch._foreach_copy_(weights_of(self.agent), weights)
-                columns = [x.numpy(force=True) for x in tree_leaves(player(self.agent, noise))]
+                seed, noise, cut, weights = request
+                if seed is not None:
+                    envs.reset(seed)
+                torch._foreach_copy_(weights_of(self.agent), [torch.from_numpy(x) for x in weights])
+                rollout = player(
+                    self.agent, envs, torch.from_numpy(noise), cut if cut is None else torch.from_numpy(cut)
+                )
+                columns = [x.numpy(force=True) for x in tree_leaves(rollout)]
                 pipe.send((columns, dict(envs.log), probe(self.agent, player.inputs)))
                 envs.log.clear()

@@ -58,8 +58,8 @@ class ManiSkillVectorEnv(gym.vector.VectorEnv):
         self.env, self.num_envs, self.ignore_terminations = env, env.unwrapped.num_envs, ignore_terminations
         assert ignore_terminations or self.num_envs == 1 or not env.unwrapped.reconfiguration_freq
 
-    def reset(self, seed=None):
-        return self.env.reset()
+    def reset(self, seed=None, options=None):
+        return self.env.reset(seed=seed, options=options)
 
     def step(self, actions):
         obs, reward, terminated, truncated, info = self.env.step(actions)

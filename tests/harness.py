@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import psutil
@@ -146,6 +147,11 @@ def saved(path="run/latest.pt"):
 
 def assert_same(ours, theirs, tolerance=0.0):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+
+
+def played(rewards, terminated):
+    """As much of a rollout as the reward scaler reads."""
+    return types.SimpleNamespace(rewards=rewards, terminated=terminated, done=terminated)
 
 
 class Payload:

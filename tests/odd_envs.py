@@ -90,6 +90,80 @@ class Curriculum(Aim):
         self.level = state["level"]
 
 
+class Harder(Curriculum):
+    def step(self, action):
+        obs, reward, *rest = Aim.step(self, action)
+        self.level += 1
+        return obs, reward + 10 * (self.level < 150), *rest
+
+
+class Shared(Aim):
+    """All instances have one target, as if they drove one simulator."""
+
+    world = {}
+    target = property(lambda self: self.world["target"], lambda self, target: self.world.update(target=target))
+
+
+class Units(gym.Env):
+    """Aim, where the observation, the reward and the action each have a unit and an offset. info["log"] has the gap."""
+
+    dt = 0.1
+
+    def __init__(self, obs=(1, 0), reward=(1, 0), action=(1, 0), bounds=(-1, 1), fee=0.0):
+        self.obs, self.reward, self.action, self.fee = obs, reward, action, fee
+        low, high = (action[1] + action[0] * np.float64(bound) for bound in bounds)
+        self.action_space = Box(low, high, (1,), np.float64)
+        self.observation_space = Dict(target=box(1, dtype=np.float64), amp=box(1))
+
+    def observe(self):
+        self.target = self.np_random.uniform(-0.5, 0.5)
+        return {"target": [self.obs[1] + self.obs[0] * self.target], "amp": [0.0]}
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        effort = (action[0] - self.action[1]) / self.action[0]
+        gap = abs(effort - self.target)
+        reward = -self.fee * effort**2 if self.fee else self.reward[1] - self.reward[0] * gap
+        return self.observe(), reward, False, False, {"log": {"gap": gap}}
+
+
+class Ticket(Units):
+    """A positive action costs 1, and wins 3,000 once in 300."""
+
+    def step(self, action):
+        reward = (action[0] > 0) * (3000 * (self.np_random.random() < 1 / 300) - 1)
+        return self.observe(), self.reward[0] * reward, False, False, {"log": {"plays": action[0] > 0}}
+
+
+class Clocks(gym.vector.VectorEnv):
+    """Each copy observes its age, up to 100. At the 30th step, the first copy ends an episode with NaNs."""
+
+    dt, metadata = 0.1, {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+    single_action_space, single_observation_space = Box(-1, 1, (1,)), Dict(amp=box(1))
+
+    def __init__(self, num_envs, ends_by=None, is_deaf=False):
+        self.num_envs, self.ends_by, self.is_deaf, self.ages = num_envs, ends_by, is_deaf, np.zeros(num_envs)
+
+    def reset(self, seed=None, options=None):
+        self.ages[options["reset_mask"] if options and not self.is_deaf else ...] = 0
+        self.steps = getattr(self, "steps", 0) if options else 0
+        return {"amp": self.ages.copy()}, {}
+
+    def step(self, actions):
+        self.ages, self.steps = self.ages + 1, self.steps + 1
+        final, rewards = self.ages.copy(), np.ones(self.num_envs)
+        ends = {"terminated": self.ages < 0, "truncated": self.ages == 100}
+        if self.ends_by and self.steps == 30:
+            final[0] = rewards[0] = np.nan
+            ends[self.ends_by][0] = True
+        self.ages[ends["terminated"] | ends["truncated"]] = 0
+        info = {"final_obs": {"amp": final}, "log": {"spread": self.ages.std()}}
+        return {"amp": self.ages.copy()}, rewards, *ends.values(), info
+
+
 class Parent(Aim):
     """Has a child process, which `close` terminates and waits for. Every child's id is left in a file."""
 
@@ -139,8 +213,11 @@ def vectorized(num_envs, mode="SameStep"):
     return gym.vector.VectorWrapper(env)
 
 
-for env in (Aim, NoSeed, Curriculum, Parent):
+for env in (Aim, NoSeed, Curriculum, Harder, Shared, Parent):
     gym.register(f"{env.__name__}-v0", env)
 gym.register("Lonely-v0", vector_entry_point=Lonely)
 gym.register("VectorAim-v0", vector_entry_point=vectorized)
 gym.register("OneReward-v0", vector_entry_point=lambda num_envs: OneReward(vectorized(num_envs)))
+gym.register("Clocks-v0", vector_entry_point=Clocks)
+for env in (Units, Ticket):
+    gym.register(f"{env.__name__}-v0", env, max_episode_steps=20)

@@ -188,6 +188,15 @@ class Shaped(gym.Env):
         return self.reset()[0], 0.0, False, False, {}
 
 
+class Wide(gym.vector.VectorEnv):
+    """It costs nothing until it is reset."""
+
+    dt, single_action_space, single_observation_space = 0.1, Count.action_space, Dict(amp=box(1), rest=box(10_000))
+
+    def __init__(self, num_envs):
+        self.num_envs, self.metadata = num_envs, {}
+
+
 def synced(num_envs, mode, wrapped=False):
     if wrapped:
         singles = [lambda: gym.wrappers.TransformObservation(Count(), np.copy, None)] * num_envs
@@ -200,3 +209,4 @@ for env in (Reach, TwoStates, Choose, Recall, Costly, Count, ShortOrLong, Shaped
 gym.register("Batched-v0", vector_entry_point=BatchedCount)
 gym.register("Both-v0", lambda **_: Count(), vector_entry_point=BatchedCount)
 gym.register("Synced-v0", vector_entry_point=synced)
+gym.register("Wide-v0", vector_entry_point=Wide)

@@ -39,20 +39,22 @@ class BatchedEnvs:
     """These tasks are known to keep the contract, so a step needs none of VectorEnvs' care."""
 
     def __init__(self, env: Any, layout: Any) -> None:
-        self.env, self.envs, self.layout = env, [env], layout
+        self.envs, self.layout = [env], layout
         self.num_envs, self.action_space = env.num_envs, env.single_action_space
         self.log: dict[str, list[float]] = {}
         self.no_success = torch.full((env.num_envs,), math.nan)
 
     def reset(self, seed: int) -> None:
-        self.obs = torch.from_numpy(self.env.reset(seed=seed)[0].astype(np.float32))
+        self.obs = torch.from_numpy(self.envs[0].reset(seed=seed)[0].astype(np.float32))
 
-    def step(self, actions: Tensor) -> dict[str, Tensor]:
-        obs, rewards, terminated, truncated, info = self.env.step(actions.numpy(force=True))
+    def step(self, actions: Tensor, cut: Tensor | None = None) -> dict[str, Tensor]:
+        obs, rewards, terminated, truncated, info = self.envs[0].step(actions.numpy(force=True))
+        if cut is not None and (mask := cut.numpy() & ~(terminated | truncated)).any():
+            obs, truncated = self.envs[0].reset(options={"reset_mask": mask})[0], truncated | mask
         self.obs = torch.from_numpy(obs.astype(np.float32))
         return dict(
             final_obs=self.obs if info["final_obs"] is obs else torch.from_numpy(info["final_obs"].astype(np.float32)),
-            rewards=torch.from_numpy(rewards.astype(np.float32)),
+            rewards=torch.from_numpy(rewards.astype(np.float64)),
             terminated=torch.from_numpy(terminated),
             truncated=torch.from_numpy(truncated),
         )
@@ -63,7 +65,7 @@ class BatchedEnvs:
         return self.no_success
 
     def close(self) -> None:
-        self.env.close()
+        self.envs[0].close()
 
 
 def make(script: Any, args: Any, num_envs: int, extra: dict[str, Any]) -> BatchedEnvs:

@@ -9,7 +9,7 @@ from ppo_kit.upgrade import FORMER, FORMER_AMP
 
 # These say which run it is, where its output goes, or what CleanRL works out from other flags.
 NOT_SETTINGS = {
-    *"env_id seed exp_name run_dir track capture_video export watch check upload_model hf_entity".split(),
+    *"env_id seed exp_name run_dir track capture_video export watch check edited_policy upload_model hf_entity".split(),
     *"save_model save_interval keep_checkpoints batch_size minibatch_size num_iterations".split(),
 }
 

@@ -5,7 +5,7 @@ import types
 
 import pytest
 import torch
-from harness import assert_same
+from harness import assert_same, played
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Normal, kl_divergence
@@ -82,11 +82,13 @@ def test_a_normalizer_reads_the_moments_of_all_it_saw_however_they_came(script, 
 
 
 def test_the_reward_scaler_s_return_starts_over_with_the_episode_and_not_with_the_rollout(script):
-    scaler = script.RewardScaler(0.9)
-    scaled = scaler(torch.ones(4, 1), column(False, False, True, False))
-    assert_same(scaled, torch.ones(4, 1) / column(1, 1.9, 2.71, 1).std(correction=0), 1e-5)
-    assert_same(scaler(torch.ones(1, 1), column(False))[0, 0], 1 / column(1, 1.9, 2.71, 1, 1.9).std(correction=0), 1e-5)
-    assert script.RewardScaler(0.9, enabled=False)(column(50.0), column(False)) == 50
+    scaler, ones = script.RewardScaler(0.9), torch.ones(4, 1)
+    scaler.update(played(ones, column(False, False, True, False)))
+    assert_same(scaler(ones).float(), ones / column(1, 1.9, 2.71, 1).std(correction=0), 1e-5)
+    scaler.update(played(ones[:1], column(False)))
+    assert_same(scaler(ones).float(), ones / column(1, 1.9, 2.71, 1, 1.9).std(correction=0), 1e-5)
+    (off := script.RewardScaler(0.9, enabled=False)).update(played(50 * ones, ones < 0))
+    assert_same(off(50 * ones), 50 * ones)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from harness import assert_same, saved
+from harness import assert_same, played, saved
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
@@ -87,15 +87,17 @@ def test_a_large_value_that_keeps_coming_is_no_spike(script):
 
 def test_a_rare_bonus_counts_in_the_reward_s_scale(script):
     scaler, rewards, done = script.RewardScaler(0.99), 0.01 * torch.randn(128, 4), torch.zeros(128, 4).bool()
-    scaler(rewards, done)
-    rewards[70, 2], done[70, 2] = 100, True
-    scaler(rewards, done)
-    assert scaler.norm.var.sqrt().item() == pytest.approx(100 / 32, rel=0.05)
+    scaler.update(played(rewards, done))
+    for _ in range(8):  # the first three might be accidents
+        rewards[70, 2], done[70, 2] = 100, True
+        scaler.update(played(rewards, done))
+    assert scaler.norm.var.sqrt().item() == pytest.approx(100 * math.sqrt(5 / (9 * 512)), rel=0.05)
+    assert scaler(rewards).max() > 2 * script.CLIP
 
 
 def test_a_learner_that_is_not_finite_never_replaces_a_checkpoint(script, monkeypatch):
     script.train()
     before = saved()
-    monkeypatch.setattr(script.Agent, "update_normalizers", lambda agent, obs: agent.critic_norm.var.fill_(math.inf))
-    assert "The learner is not finite" in script.refusal(total_timesteps=128)
+    monkeypatch.setattr(script.Agent, "update_normalizers", lambda agent, *_: agent.critic_norm.var.fill_(math.inf))
+    assert "The agent holds a NaN or an infinity" in script.refusal(total_timesteps=128)
     assert_same(saved()["agent"], before["agent"])

@@ -1,6 +1,7 @@
 """The departures from textbook PPO: reuse of rollouts, calmer steps and the normalized activation."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ def two_rollouts(script, shift, **flags):
 
 def test_old_samples_are_weighted_to_look_like_the_present_policy_s(script):
     args, agent, _, batch = two_rollouts(script, 0.1, num_envs=20, num_steps=400)
-    old = batch.advantages.view(400, 2, 20)[:, 0]
+    old = (batch.rho * batch.advantages).view(400, 2, 20)[:, 0]
     assert batch.actions.view(400, 2, 20, -1)[:, 0, :, 0].mean() == pytest.approx(0, abs=0.02)
     assert old.mean() == pytest.approx(0.1, abs=0.02)
     metrics = script.ppo_loss(agent, batch, args)[1]
@@ -31,11 +32,29 @@ def test_old_samples_are_weighted_to_look_like_the_present_policy_s(script):
 
 def test_no_old_sample_counts_more_than_twice_and_the_newest_count_as_without_reuse(script):
     args, agent, rollout, batch = two_rollouts(script, 1.0, num_steps=100)
-    weights = (batch.advantages / batch.actions[:, 0]).view(100, 2, 4)
+    advantages = batch.advantages.clone().requires_grad_()
+    loss, _ = script.ppo_loss(agent, batch._replace(advantages=advantages), dataclasses.replace(args, norm_adv=False))
+    weights = -len(advantages) * torch.autograd.grad(loss, advantages)[0].view(100, 2, 4)
     assert weights[:, 0].max() == pytest.approx(2) and weights[:, 0].min() < 0.1
     assert (batch.returns / batch.actions[:, 0]).max() == pytest.approx(1, abs=1e-4)  # and in a return at most once
     alone = script.make_batch(agent, [rollout], args)
     assert_same([x.unflatten(0, (100, 2, 4))[:, 1].flatten(0, 1) for x in batch], list(alone), 1e-5)
+
+
+@pytest.mark.parametrize("shift", [0.1, 1.0])
+def test_a_constant_in_the_advantages_leaves_the_gradient_as_it_is(script, shift):
+    args, agent, _, batch = two_rollouts(script, shift, num_steps=100)
+    batches = [batch._replace(advantages=batch.advantages + constant) for constant in (0, 5)]
+    plain, moved = (torch.autograd.grad(script.ppo_loss(agent, x, args)[0], agent.actor[-1].bias) for x in batches)
+    assert_same(moved, plain, 1e-4)
+
+
+def test_the_sampled_kls_estimate_the_exact_one_under_reuse(script):
+    args, agent, _, batch = two_rollouts(script, 0.4, num_envs=40, num_steps=400)
+    agent.actor[-1].bias.data[0] += 0.2
+    logged = script.ppo_loss(agent, batch, args)[1]
+    for name in ("approx_kl", "old_approx_kl"):
+        assert logged[name].item() == pytest.approx(logged["mean_kl_divergence"].item(), rel=0.1)
 
 
 def test_an_update_sees_the_last_few_rollouts_and_always_as_many_samples(script, monkeypatch):

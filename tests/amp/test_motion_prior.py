@@ -85,6 +85,7 @@ def test_a_bad_clip_is_named_before_training(amp, clip, words):
     [
         ({"motions": ()}, "--motions"),
         ({"motion_weights": (1.0, 2.0)}, "one number for each"),
+        ({"disc_batch_size": 10**9, "disc_hidden_sizes": (256, 128)}, "--disc-batch-size"),
         ({"style_weight": 2.0}, "--style-weight 2.0"),
         ({"env_id": PLANAR, "motions": (), "motion_fps": 120.0}, "the env's rate, 30"),
         ({"env_id": "Pendulum-v1"}, "'amp' observation"),
@@ -150,7 +151,7 @@ def test_clips_are_drawn_by_weight_not_length_and_no_window_spans_two(amp):
 def test_no_window_of_the_policy_s_spans_a_reset(amp):
     args, envs, agent, motions = setting(amp, {"fps": 10, "features": np.ones((5, 1))}, env_id="probes:TwoStates-v0")
     prior = amp.MotionPrior(motions, None, args, torch.device("cpu"))
-    prior.learn_and_score(amp.rollout(args, envs, agent), envs.layout)
+    prior.learn(prior.windows_of(amp.rollout(args, envs, agent), envs.layout))
     assert prior.replay[:, 0].unique().tolist() == [0, 1] and prior.replay[:, 1].unique().tolist() == [1]
 
 
@@ -237,7 +238,7 @@ def test_the_discriminator_cannot_tell_a_clip_from_itself(amp, disc_loss):
     *_, metrics = [prior.learn(motions.windows) for _ in range(3)]
     assert metrics["accuracy_policy"] + metrics["accuracy_expert"] == pytest.approx(1, abs=0.06)
     assert (prior.norm.mean.item(), prior.norm.var.sqrt().item()) == pytest.approx((100, 5), abs=0.2)
-    assert Diagnosis(motions, args)(motions.windows, metrics | {"style_reward": 1})[
+    assert Diagnosis(motions, args)(motions.windows, prior.norm.scale, metrics | {"style_reward": 1})[
         "policy_expert_kl"
     ] == pytest.approx(0, abs=1e-4)
     *_, metrics = [prior.learn(motions.windows + 30) for _ in range(6)]
@@ -266,7 +267,7 @@ def test_the_style_reward_alone_moves_a_policy_toward_its_clip(amp, capsys):
     np.savez("bent.npz", fps=50, qpos=[[angle, 1.0, 0, 0] for angle in np.linspace(-0.1, 0.1, 60)])
     flags = dict(env_id="Reacher-v5", motions=("bent.npz",), num_envs=8, num_steps=50, total_timesteps=12_000)
     flags |= dict(motion_reset_prob=0.3, learning_rate=3e-3, disc_hidden_sizes=(32,), disc_steps=4, update_epochs=4)
-    flags |= dict(init_std=0.3, reuse=1)  # torques need more noise than servos, and 30 updates leave no time to lag
+    flags |= dict(init_std=0.3)  # torques need more noise than servos
     errors = {}
     for weight in (0.0, 1.0):
         amp.train(**flags, style_weight=weight, disc_learning_rate=3e-3, disc_grad_penalty=10.0, run_dir=f"w{weight}")
@@ -275,6 +276,17 @@ def test_the_style_reward_alone_moves_a_policy_toward_its_clip(amp, capsys):
     assert errors[1.0] < errors[0.0] / 2
     tags = "style_reward task_reward disc_loss grad_penalty policy_pred expert_pred accuracy_policy accuracy_expert"
     assert {f"amp/{tag}" for tag in [*tags.split(), "policy_expert_kl"]} <= curves("w1.0").keys()
+
+
+def test_all_the_rollouts_of_an_update_are_paid_by_the_present_discriminator(amp, monkeypatch):
+    seen, make_batch = [], amp.make_batch
+    monkeypatch.setattr(
+        amp.module, "make_batch", lambda agent, recent, args: seen.append(recent) or make_batch(agent, recent, args)
+    )
+    monkeypatch.setattr(amp.MotionPrior, "score", lambda prior, windows: prior.norm.count.expand(len(windows)) / 1000)
+    amp.train(style_weight=1.0, norm_reward=False, total_timesteps=160)
+    assert [len(torch.cat([x.rewards for x in recent]).unique()) for recent in seen] == [1] * 5
+    assert len({recent[0].rewards[0, 0].item() for recent in seen}) == 5
 
 
 def test_a_recorded_policy_scores_zero_against_its_own_clip(amp, capsys):

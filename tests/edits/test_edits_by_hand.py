@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -157,16 +158,19 @@ def test_it_trains_without_the_normalizers_update(script, edit):
 OTHER_FORWARD = "return self.to_env(mean)", "return self.to_env(mean + 0.1)"
 
 
-def test_evaluating_an_edited_policy_with_the_stock_script_names_the_run_s_own_copy(script, edit):
+def test_evaluating_an_edited_policy_with_the_stock_script_is_refused_and_names_the_run_s_own_copy(script, edit):
     (edited := edit(script, OTHER_FORWARD)).train()
-    with pytest.warns(UserWarning, match=f"other actions.*run/{edited.path.name}"):
-        script.main(["--checkpoint", "run/latest.pt", "--evaluate"])
+    command = ["--checkpoint", "run/latest.pt", "--evaluate", "--export", "policy.onnx"]
+    assert re.search(f"(?s)other actions.*run/{edited.path.name}.*--edited-policy", script.refusal(*command))
+    assert not Path("policy.onnx").exists()
+    with pytest.warns(UserWarning, match="other actions"):
+        script.main([*command[:3], "--edited-policy"])
     assert Path("run", edited.path.name).read_text() == edited.path.read_text()
 
 
 def test_so_does_scoring_it_until_it_is_given_that_copy(amp, edit):
     (edited := edit(amp, OTHER_FORWARD)).train(env_id=amp.Args.env_id, motions=(), eval_episodes=0)
-    with pytest.warns(UserWarning, match=f"other actions.*run/{edited.path.name}"):
+    with pytest.raises(SystemExit, match=f"(?s)other actions.*run/{edited.path.name}.*--script"):
         kit(command := ["score", "--checkpoint", "run/latest.pt", "--episodes", "1", "--seconds", "1"])
     kit([*command, "--script", f"run/{edited.path.name}"])
 

@@ -133,7 +133,7 @@ def test_rnd_resumes_its_predictor_and_pays_more_for_what_is_new(reference, edit
     assert losses[-1] < losses[0] / 2
     rnd, obs = script.RND(3, script.args()), torch.randn(8, 4, 3)
     rnd.load_state_dict(first)
-    bonus = rnd.bonus(torch.cat([obs, obs + 5]), torch.ones(16, 4, dtype=torch.bool))
+    bonus = rnd.error(torch.cat([obs, obs + 5]))
     assert bonus[8:].mean() > 2 * bonus[:8].mean()
 
 

@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import warnings
 from pathlib import Path
 
 import mujoco
@@ -49,7 +48,7 @@ def test_a_reward_in_an_array_is_the_same_reward(script):
 
 @pytest.mark.parametrize("kwargs", [{"mode": "SameStep"}, {"mode": "NextStep"}, None])
 def test_the_env_s_log_and_numpy_s_booleans_are_averaged(script, kwargs):
-    script.train(env_id="odd_envs:VectorAim-v0" if kwargs else AIM, env_kwargs=kwargs or {})
+    script.train(env_id="odd_envs:VectorAim-v0" if kwargs else AIM, env_kwargs=kwargs or {}, stagger=False)
     logged = curves()
     assert (logged["env/gap"], logged["env/last"]) == ([(32, 2), (64, 2), (96, 2)], [(64, 20)])
     assert logged["charts/success_rate"] == [(64, 1)] and "env/note" not in logged
@@ -71,25 +70,31 @@ def test_episodes_that_never_end_still_show_their_reward(script):
     assert "charts/episodic_return" not in result["train"]
 
 
-def test_bounds_that_mean_none_get_advice_that_works(script):
-    flags = dict(env_id=AIM, env_kwargs={"bound": 100}, init_std=0.4, num_steps=32, learning_rate=3e-3, gamma=0.0)
-    with pytest.warns(UserWarning, match="noise 40 wide.*ClipAction.*--init-std 0.004"):
-        script.train(**flags, total_timesteps=128)
-    with warnings.catch_warnings(action="error"):
-        result = script.train(**flags, total_timesteps=3840, env_wrappers='{"ClipAction": {}}', run_dir="mended")
-    assert result["eval"]["episodic_return"] > -0.2
-
-
-def test_a_checkpoint_on_other_bounds_warns(script):
-    script.train(env_id=AIM)
-    with pytest.warns(UserWarning, match=r"action bounds Box\(-1.0, 1.0.*rescaled to Box\(-2.0"):
-        script.main(["--checkpoint", "run/latest.pt", "--evaluate", "--env-kwargs", '{"bound": 2}'])
+@pytest.mark.filterwarnings("error")
+def test_a_checkpoint_gives_the_same_actions_within_other_bounds(script, capsys):
+    expected = script.train(env_id=AIM)["eval"]["episodic_return"]
+    script.main(["--checkpoint", "run/latest.pt", "--evaluate", "--env-kwargs", '{"bound": 2}'])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["episodic_return"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("kind", ["NormalizeReward", "NormalizeObservation"])
-def test_a_wrapper_that_normalizes_is_warned_of(reference, kind):
-    with pytest.warns(UserWarning, match=f"{kind}, whose statistics are not saved"):
-        reference.train(env_id="Pendulum-v1", env_wrappers=json.dumps({kind: {}}), eval_episodes=0)
+def test_a_wrapper_that_normalizes_is_refused(reference, kind):
+    message = reference.refusal(env_id="Pendulum-v1", env_wrappers=json.dumps({kind: {}}))
+    assert kind in message and "--norm-obs" in message
+
+
+def test_envs_that_share_a_simulator_are_refused_and_the_advice_works(script):
+    assert "--num-envs 1 --eval-interval 0" in script.refusal(env_id="odd_envs:Shared-v0")
+    flags = dict(num_envs=1, eval_interval=0, num_steps=128, total_timesteps=2560, gamma=0.0)
+    assert script.train(env_id="odd_envs:Shared-v0", **flags)["eval"]["episodic_return"] > -0.5
+
+
+def test_best_pt_is_the_best_at_the_last_level_of_a_curriculum(script):
+    """The first level pays a bonus that no policy gets later."""
+    flags = dict(env_id="odd_envs:Harder-v0", num_steps=32, total_timesteps=2560, gamma=0.0)
+    result = script.train(**flags, eval_interval=2)
+    assert curves()["eval/episodic_return"][0][1] > 100 > result["eval"]["episodic_return"]
+    assert saved("run/best.pt")["global_step"] > 1280
 
 
 def test_a_curriculum_goes_on_after_a_resume_and_in_evaluation(script, capsys):
@@ -127,6 +132,8 @@ def test_mujoco_s_instability_is_reported_once(script):
         (dict(num_envs=10**6, total_timesteps=10**10), "16,384"),
         (dict(num_envs=10**6, num_steps=10**4, total_timesteps=10**11), "2^27"),
         (dict(hidden_sizes=(10**6,)), "16,384"),
+        (dict(hidden_sizes=(16384,) * 99), "GB of memory"),
+        (dict(env_id="probes:Wide-v0", num_envs=10**6, num_steps=128, total_timesteps=10**10), "--num-envs x"),
         (dict(env_id="PushCube-v1"), "--env-backend"),
     ],
 )

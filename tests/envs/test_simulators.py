@@ -164,6 +164,20 @@ def test_maniskill_s_vector_form_may_reconfigure(fast, maniskill_task, monkeypat
     assert build_as_for_a_gpu(fast, monkeypatch, [], num_envs=2, env_kwargs=kwargs)[1].num_envs == 2
 
 
+def test_maniskill_cannot_reconfigure_where_one_env_can_fail_and_says_so_at_once(fast, maniskill_task, monkeypatch):
+    monkeypatch.setattr(maniskill_task, "evaluate", lambda env: {"fail": torch.tensor([False])})
+    kwargs = PUSH_CUBE["env_kwargs"] | {"reconfiguration_freq": 1}
+    with pytest.raises(gym.error.Error, match="reconfiguration_freq"):
+        build_as_for_a_gpu(fast, monkeypatch, [], num_envs=2, env_kwargs=kwargs)
+
+
+def test_maniskill_s_vector_form_draws_its_objects_anew_from_the_seed(fast, maniskill_task, monkeypatch):
+    (_, envs), asked, reset = build_as_for_a_gpu(fast, monkeypatch, [], num_envs=1), [], maniskill_task.reset
+    monkeypatch.setattr(maniskill_task, "reset", lambda env, **given: asked.append(given) or reset(env, **given))
+    envs.reset(7)
+    assert asked == [{"seed": 7, "options": {"reconfigure": True}}]
+
+
 def test_maniskill_simulates_on_each_rank_s_own_gpu(fast, maniskill_task, monkeypatch):
     build_as_for_a_gpu(fast, monkeypatch, asked := [], num_envs=1)
     monkeypatch.setattr(fast.kit.ranks, "world_size", lambda: 4)

@@ -90,15 +90,15 @@ def test_the_report_gives_the_twist_that_a_plane_loses(tmp_path):
         )
 
 
-def test_an_animal_s_skeleton_gets_a_warning(tmp_path):
-    def warned(content):
-        return any("warning" in note and "animal" in note for note in convert(tmp_path, content).notes)
-
+def test_an_animal_s_skeleton_is_refused_unless_it_is_said_to_be_a_person_s(tmp_path):
     dog = limp().copy()
     dog[:, 3:7] = Rotation.from_rotvec([0, 1.5, 0]).as_quat(scalar_first=True)
     dog[:, [MODEL.joint(name).qposadr[0] for name in kit.HINGES if name.endswith(("hip_y", "shoulder_y"))]] -= 1.5
-    assert warned(kit.bvh(dog)) and warned(kit.bvh(names=kit.NAMES | {"head": "Tail1"}))
-    assert not warned(kit.bvh(names=kit.NAMES | {"head": "Ponytail"}))
+    for content in (kit.bvh(dog), kit.bvh(names=kit.NAMES | {"head": "Tail1"})):
+        with pytest.raises(KitError, match="animal.*--as-human"):
+            convert(tmp_path, content)
+        assert len(convert(tmp_path, content, as_human=True).qpos) > 10
+    assert len(convert(tmp_path, kit.bvh(names=kit.NAMES | {"head": "Ponytail"})).qpos) > 10
 
 
 def test_a_crawl_keeps_its_up_axis_and_the_option_overrides_it(tmp_path):

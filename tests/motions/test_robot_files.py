@@ -15,6 +15,7 @@ from kit_samples import MODEL, convert, limp, sample
 from scipy.spatial.transform import Rotation
 
 from amp_kit.convert import convert_motion
+from ppo_kit.errors import KitError
 
 ORDERS = {"wxyz": [3, 4, 5, 6], "xyzw": [4, 5, 6, 3]}
 
@@ -48,17 +49,18 @@ def test_an_order_that_the_motion_does_not_tell_is_asked_for(tmp_path):
     standing[:, 3:7] = Rotation.from_rotvec([0, 0.1, 0]).as_quat(scalar_first=True)
     away = turned(standing, np.pi)
     content = kit.gmr(away, root_rot=away[:, 3:7])
-    assert "--quaternions xyzw or --quaternions wxyz" in warnings_of(convert(tmp_path, content))
+    with pytest.raises(KitError, match="--quaternions xyzw or --quaternions wxyz"):
+        convert(tmp_path, content)
     told = convert(tmp_path, content, quaternions="wxyz")
     np.testing.assert_allclose(told.qpos, standing, atol=1e-9)
     assert not warnings_of(told)
 
 
-def test_a_stated_order_is_obeyed_with_a_warning_if_it_looks_wrong(tmp_path):
-    by_format = convert(tmp_path, kit.amp_rsl_rl(root_quaternion=limp()[:, 3:7]))
-    by_flag = convert(tmp_path, kit.gmr(root_rot=limp()[:, 3:7]), quaternions="xyzw")
-    for result in (by_format, by_flag):
-        assert "try --quaternions wxyz" in warnings_of(result) and "upside down" in warnings_of(result)
+def test_an_order_that_looks_wrong_is_obeyed_only_if_the_user_states_it(tmp_path):
+    with pytest.raises(KitError, match="look like wxyz.*--quaternions"):
+        convert(tmp_path, kit.amp_rsl_rl(root_quaternion=limp()[:, 3:7]))
+    result = convert(tmp_path, kit.gmr(root_rot=limp()[:, 3:7]), quaternions="xyzw")
+    assert "try --quaternions wxyz" in warnings_of(result) and "upside down" in warnings_of(result)
 
 
 def test_unnamed_joints_in_isaac_lab_s_order_are_told_by_limits_or_by_bodies(tmp_path):
@@ -76,8 +78,9 @@ def test_unnamed_joints_in_isaac_lab_s_order_are_told_by_limits_or_by_bodies(tmp
         np.testing.assert_array_equal(as_stored[:, 7:], kit.in_isaac_order(qpos))
 
 
-def test_joints_in_no_known_order_get_a_warning_with_the_fix(tmp_path):
-    assert "--mapping" in warnings_of(convert(tmp_path, kit.mjlab(joint_pos=limp()[:, :6:-1])))
+def test_joints_in_no_known_order_are_refused_with_the_fix(tmp_path):
+    with pytest.raises(KitError, match="--mapping.*--joint-order model"):
+        convert(tmp_path, kit.mjlab(joint_pos=limp()[:, :6:-1]))
     named = convert(tmp_path, kit.mjlab(joint_pos=limp()[:, :6:-1], joint_names=kit.HINGES[::-1]))
     np.testing.assert_allclose(named.qpos, limp(), atol=1e-6)
     assert not warnings_of(named)

@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 EVERYWHERE = {"Args": "its own flags", "RUN_FLAGS": "likewise", "KIT_FLAGS": "likewise", "train": "its own loop"}
 EXCEPTIONS = {
-    "ppo_fast.py": EVERYWHERE | {"RunningNorm.update": "averaged over ranks", "update": "its steps are compiled"},
+    "ppo_fast.py": EVERYWHERE | {"RunningNorm.merge": "averaged over ranks", "update": "its steps are compiled"},
     "ppo_amp.py": EVERYWHERE | {"NETWORK_FLAGS": "the discriminator's", "update": "more terms in the loss"},
 }
 

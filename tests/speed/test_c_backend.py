@@ -128,6 +128,37 @@ def test_random_programs_of_views_sums_and_writes_agree_with_torch(seed):
     agrees(program, torch.randn(40, 9, 50), torch.randint(-40, 40, (40,)), atol=1e-4, rtol=1e-4, threads=2)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_the_gradients_of_random_losses_agree_with_torch(seed):
+    """With in-place updates, views and constants, and in every second one huge and non-finite numbers."""
+    odd = [1e30, -1e30, math.inf, -math.inf, math.nan] * (seed % 2)
+
+    def gradients(x, w, b):
+        rng, weights = random.Random(seed), [each.detach().requires_grad_() for each in (w, b)]
+        pool, total = [F.linear(x, *weights)], torch.tensor(0.0)
+        for _ in range(20):
+            y, z, c = rng.choice(pool), rng.choice(pool), rng.choice([0.0, 0.5, -2.0, 1e-20, 3.0])
+            steps = [
+                lambda: rng.choice([F.elu, F.relu, F.silu, torch.tanh, torch.sigmoid, torch.abs, torch.cos])(y),
+                lambda: rng.choice([torch.add, torch.sub, torch.mul, torch.minimum, torch.maximum])(y, z.tanh()),
+                lambda: y.clone().mul_(c).add_(z),
+                lambda: (y + z).clamp_(-1, c),
+                lambda: torch.cat([F.elu(y[:, :3]), z[:, 3:]], 1) * F.elu(y),
+                lambda: torch.cat(y.chunk(2)[::-1]) - z.mean(0),
+                lambda: y.T.clone().T * torch.tensor([1.0, 2, 3, 4, 5, c]).div_(6),
+                lambda: (y @ weights[0][:, :6]).tanh() / (1 + z.square().sum(1, keepdim=True)),
+                lambda: y.masked_fill(z > 1, rng.choice([c, *odd])).clamp(-9, 9).nan_to_num().softmax(1),
+                lambda: torch.where(y.detach() * rng.choice([c, *odd]) > 0, y, z),
+                lambda: (y.detach() * rng.choice([c, *odd])).clamp(max=2).exp().nan_to_num() * z.sigmoid(),
+            ]
+            pool.append(rng.choice(steps)())
+            total += pool[-1].mean() * rng.random()
+        return [total.detach(), *torch.autograd.grad(total, weights)]
+
+    torch.manual_seed(seed)
+    agrees(gradients, torch.randn(200, 8), torch.randn(6, 8) / 3, torch.randn(6), rtol=1e-3, atol=1e-5, threads=2)
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -49,10 +49,10 @@ def test_the_compiled_step_obeys_a_new_learning_rate_and_rejects_bad_gradients(f
 @compiles
 def test_the_compiled_policy_has_fresh_noise_and_current_weights_wherever_they_lie(fast):
     (_, envs, agent), (_, twins, _) = fast.build(), fast.build()
-    player = fast.kit.player.Player(fast.collect_rollout, envs, fast.Agent)
+    player = fast.kit.player.Player(fast.collect_rollout, fast.Agent)
     for noise in torch.randn(3, 8, 4, 2):
         agent.actor[-1].bias.data = agent.actor[-1].bias.data + 0.1
-        assert_same(player(agent, noise), fast.collect_rollout(agent, twins, noise), 1e-5)
+        assert_same(player(agent, envs, noise), fast.collect_rollout(agent, twins, noise), 1e-5)
     assert player.sample.programs
 
 
@@ -118,3 +118,13 @@ def test_batched_tasks_train_as_gymnasium_s_do_and_say_so(fast, capsys, monkeypa
     fast.train(**flags, env_wrappers='{"ClipAction": {}}', run_dir="wrapped")
     fast.train(**flags, env_kwargs={"width": 64}, run_dir="other")
     assert "batched_mujoco" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("num_workers", [1, 2])
+def test_a_rollout_on_the_cpu_is_not_recorded_and_says_so(fast, capfd, num_workers):
+    with fast.start_envs(args := fast.args(num_workers=num_workers)) as (envs, _):
+        collect = fast.kit.workers.Collector(fast.collect_rollout, capture=True, cudagraphs=True, compile=False)
+        envs.reset(0)
+        for noise in torch.randn(2, 8, 4, 2):
+            assert collect(fast.Agent(envs.layout, envs.action_space, args), envs, noise).rewards.isfinite().all()
+    assert capfd.readouterr().err.count("--capture-rollout is off") == 1

@@ -64,8 +64,10 @@ def test_a_recorded_update_follows_new_batches_and_rates(fast, record_on_a_cpu, 
 
 def test_a_player_records_its_second_rollout_and_follows_the_weights(fast, record_on_a_cpu):
     (agent, envs), (_, twins) = swing_up(fast), swing_up(fast)
-    player = Player(fast.collect_rollout, envs, fast.Agent, capture=True, compile=False)
+    player = Player(fast.collect_rollout, fast.Agent, capture=True, compile=False)
     for noise in torch.randn(4, 8, 4, 1):
         agent.actor[-1].bias += 0.1
-        torch.testing.assert_close(player(agent, noise), fast.collect_rollout(agent, twins, noise), equal_nan=True)
+        torch.testing.assert_close(
+            player(agent, envs, noise), fast.collect_rollout(agent, twins, noise), equal_nan=True
+        )
     assert player.replay

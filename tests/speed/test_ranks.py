@@ -66,6 +66,17 @@ def test_envs_that_the_ranks_cannot_share_equally_are_refused(fast, monkeypatch)
     assert "--num-envs 4 will not do: it must be a multiple of the 3 ranks" in fast.refusal()
 
 
+def test_nccl_is_joined_without_torchrun_s_other_variables_and_waits_out_a_long_evaluation(fast, monkeypatch):
+    calls = {}
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: calls.update(index=index))
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda name, timeout: calls.update({name: timeout}))
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: None)
+    with fast.kit.ranks.join(torch.device("cuda")):
+        assert calls["index"] == 0 and calls["nccl"].total_seconds() > 12 * 3600
+
+
 def be_a_rank():
     sys.path.insert(0, str(ROOT))
     import ppo_fast

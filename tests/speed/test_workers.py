@@ -43,8 +43,13 @@ def test_so_does_one_that_a_program_has_registered_and_used(fast):
     )
 
 
-def test_unless_workers_are_asked_for_a_program_with_threads_does_without(fast, capsys, monkeypatch):
-    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread(), threading.Thread()])
+@pytest.mark.parametrize("obstacle", ["threads", "CUDA"])
+def test_unless_workers_are_asked_for_a_program_that_cannot_fork_does_without(fast, capsys, monkeypatch, obstacle):
+    if obstacle == "threads":
+        monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread(), threading.Thread()])
+    else:
+        answers = iter([True])
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: next(answers, False))
     monkeypatch.setattr(fast.kit.workers, "count_cores", lambda: 2)
     monkeypatch.setattr(fast.kit.workers, "Process", None)
     assert fast.train(num_workers=None)["status"] == "finished" and "--num-workers N" in capsys.readouterr().err
@@ -91,9 +96,9 @@ def test_workers_do_not_share_the_global_random_stream(fast, monkeypatch):
     monkeypatch.setattr(fast.kit.workers, "can_fork", lambda args: True)
     args = fast.args(num_workers=4, env_kwargs={"use_global_rng": True})
     with fast.start_envs(args) as (envs, _):
-        collect, _ = fast.speed_up(agent := fast.Agent(envs.layout, envs.action_space, args), envs, args)
+        collect, _ = fast.speed_up(agent := fast.Agent(envs.layout, envs.action_space, args), args)
         envs.reset(100)
-        assert len(collect(fast.draw_noise(agent, 2, 4)).obs[0, :, 0].unique()) == 4
+        assert len(collect(agent, envs, fast.draw_noise(agent, 2, 4)).obs[0, :, 0].unique()) == 4
 
 
 @pytest.mark.parametrize("victim", ["worker", "trainer"])
