@@ -139,14 +139,13 @@ class Args:
 
     # The run
     exp_name: str = Path(__file__).stem  # the experiment's name, for the run folder and W&B
+    compile: bool = True  # compile the networks and their updates, with ppo_kit and a C++ compiler
     cuda: bool = True  # use a GPU if there is one
     torch_deterministic: bool = True  # ask cuDNN for deterministic kernels
     save_model: bool = True  # write checkpoints
     save_interval: int = 50  # updates between checkpoints
     keep_checkpoints: bool = False  # also keep each of those as update_N.pt
-    renew: tuple[
-        str, ...
-    ] = ()  # of init_std and learning_rate, those that replace --checkpoint's (none: the typed ones)
+    renew: tuple[str, ...] = ()  # init_std, learning_rate: replace --checkpoint's values, as typing them does
     check: bool = False  # only check the flags and the env, and write nothing
     wandb_project_name: str = "ppo"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
@@ -168,10 +167,11 @@ def train(args: Args) -> dict[str, Any]:
     device = set_up_torch(args)
     with contextlib.closing(make_envs(args, args.num_envs)) as envs:
         add_amp_group(envs, args)
-        mirror = amp_kit("mirror").Mirror(envs, args) if args.mirror else None
+        mirror = amp_kit("mirror").Mirror(envs, args).to(device) if args.mirror else None
         prior = MotionPrior(Motions(envs, args), mirror, args, device)
         agent = Agent(envs.layout, envs.action_space, args).to(device)
-        optimizer = torch.optim.Adam(parameter_groups(agent), lr=args.learning_rate, eps=1e-5, fused=True)
+        collect_rollout, make_batch, update = speed_up(prior, args)  # the functions below, compiled
+        optimizer = adam()(parameter_groups(agent), lr=args.learning_rate, eps=1e-5, fused=True)
         scale_rewards = RewardScaler(args.gamma, args.norm_reward).to(device)
         parts = dict(agent=agent, optimizer=optimizer, reward_scaler=scale_rewards, motion_prior=prior)  # saved
 
@@ -391,17 +391,13 @@ class MotionPrior:
     """The discriminator with its normalizer, optimizer, replay buffer and random stream. It leaves PPO's alone."""
 
     def __init__(self, motions: Motions, mirror: Any, args: Args, device: torch.device) -> None:
-        self.motions, self.mirror, self.args, self.device, size = (
-            motions,
-            mirror,
-            args,
-            device,
-            motions.windows.shape[-1],
-        )
+        self.motions, self.mirror, self.args, self.device = motions, mirror, args, device
+        size = motions.windows.shape[-1]
         with torch.random.fork_rng(devices=[]):
             self.net = mlp([args.disc_frames * size, *args.disc_hidden_sizes, 1], "relu", last_gain=1.0).to(device)
         self.norm = RunningNorm(size).to(device)  # one for both sides: two would hide a difference in the means
-        self.optimizer = torch.optim.Adam(self.net.parameters(), args.disc_learning_rate, fused=True)
+        self.optimizer = adam()([{"params": self.net.parameters()}], lr=args.disc_learning_rate, fused=True)
+        self.fit, self.reward = fit_discriminator, style_reward  # `speed_up` compiles them
         self.generator = torch.Generator().manual_seed(derive_seed(args.seed, 4))
         self.replay = torch.empty(0, args.disc_frames, size, device=device)
         self.last_window, self.ended = torch.zeros(1, args.disc_frames, size, device=device), torch.tensor([True])
@@ -414,17 +410,19 @@ class MotionPrior:
         if is_first:
             size = task_rewards.abs().amax(1).median().item()
             self.units = dict(task=size if size > 5 or 0 < size < 0.05 else 1.0, features=self.norm.scale.clone())
-        metrics |= dict(style_reward=self.score(windows).mean().item(), task_reward=task_rewards.mean().item())
+        self.newest = windows, (style := self.score(windows))
+        metrics |= dict(style_reward=style.mean().item(), task_reward=task_rewards.mean().item())
         metrics |= self.diagnose(windows, self.units["features"], metrics) if self.diagnose else {}
         return {f"amp/{name}": x for name, x in metrics.items()}
 
     @torch.no_grad()
     def score(self, windows: Tensor) -> Tensor:
-        return style_reward(self.net(self.inputs(windows)), self.args.disc_loss).squeeze(-1)
+        return self.reward(self.net, self.norm, windows.to(self.device), self.args)
 
     def mix(self, task_rewards: Tensor, windows: Tensor) -> Tensor:
         """Style is within [0, 1]. For a task whose rewards are of another size, it is brought to theirs."""
-        style = self.units["task"] * self.score(windows).view_as(task_rewards).to(task_rewards.dtype)
+        style = self.newest[1] if windows is self.newest[0] else self.score(windows)
+        style = self.units["task"] * style.view_as(task_rewards).to(task_rewards.dtype)
         return torch.lerp(task_rewards, style, self.args.style_weight)
 
     def windows_of(self, rollout: "Rollout", layout: Layout) -> Tensor:
@@ -442,13 +440,13 @@ class MotionPrior:
         return torch.cat([windows[::2], self.mirror("amp", windows[1::2])]) if self.mirror else windows
 
     def inputs(self, windows: Tensor) -> Tensor:
-        return self.norm(windows.to(self.device)).flatten(-2)
+        return self.norm(self.either_way(windows.to(self.device))).flatten(-2)
 
     def draw(self, windows: Tensor, count: int) -> Tensor:
         return windows[torch.randint(len(windows), (count,), generator=self.generator)]
 
     def learn(self, windows: Tensor) -> dict[str, float]:
-        args, measured = self.args, []
+        args, minibatches = self.args, []
         both = torch.cat([windows, self.motions.sample(len(windows), self.generator).to(self.device)])
         self.norm.update(self.either_way(both[:, -1]))
         if (room := args.disc_replay_size - len(self.replay)) > 0:
@@ -460,14 +458,8 @@ class MotionPrior:
             old = args.disc_batch_size // 2
             policy = torch.cat([self.draw(windows, args.disc_batch_size - old), self.draw(self.replay, old)])
             expert = self.motions.sample(args.disc_batch_size, self.generator)
-            policy, expert = self.inputs(self.either_way(policy)), self.inputs(self.either_way(expert))
-            loss, metrics = discriminator_loss(self.net, policy, expert, args)
-            measured.append(torch.stack(list(metrics.values())).detach())
-            self.optimizer.zero_grad()
-            loss.backward()
-            if nn.utils.get_total_norm([x.grad for x in self.net.parameters() if x.grad is not None]).isfinite():
-                self.optimizer.step()
-        return dict(zip(metrics, torch.stack(measured).mean(0).tolist(), strict=True))
+            minibatches.append((self.inputs(policy), self.inputs(expert)))
+        return self.fit(self.net, self.optimizer, minibatches, args)
 
     def state_dict(self) -> dict[str, Any]:
         parts = {name: getattr(self, name).state_dict() for name in ("net", "norm", "optimizer")}
@@ -482,8 +474,9 @@ class MotionPrior:
         self.units = saved["units"]
 
 
-def style_reward(scores: Tensor, disc_loss: str) -> Tensor:
-    if disc_loss == "bce":
+def style_reward(net: nn.Module, norm: nn.Module, windows: Tensor, args: Args) -> Tensor:
+    scores = net(norm(windows).flatten(-2)).squeeze(-1)
+    if args.disc_loss == "bce":
         return nn.functional.softplus(scores).clamp(max=CLIP)  # -log(1 - sigmoid(D))
     return (1 - 0.25 * (scores - 1).square()).clamp(min=0)
 
@@ -507,6 +500,24 @@ def discriminator_loss(net: nn.Module, policy: Tensor, expert: Tensor, args: Arg
         "accuracy_policy": (policy_scores < 0).float().mean(),
         "accuracy_expert": (expert_scores > 0).float().mean(),
     }
+
+
+def discriminator_backward(net: nn.Module, optimizer: Any, sides: tuple[Tensor, Tensor], args: Args) -> dict:
+    loss, metrics = discriminator_loss(net, *sides, args)
+    optimizer.zero_grad()
+    loss.backward(inputs=list(net.parameters()))
+    return {name: x.detach() for name, x in metrics.items()}
+
+
+def fit_discriminator(
+    net: nn.Module, optimizer: Any, minibatches: list, args: Args, backward: Any = discriminator_backward
+) -> dict[str, float]:
+    measured = []
+    for sides in minibatches:
+        measured.append(backward(net, optimizer, sides, args))
+        if nn.utils.get_total_norm([x.grad for x in net.parameters() if x.grad is not None]).isfinite():
+            optimizer.step()
+    return {name: torch.stack([row[name] for row in measured]).mean().item() for name in measured[0]}
 
 
 # --------------------------------------------------- Normalization ----------------------------------------------------
@@ -576,11 +587,8 @@ class RewardScaler(nn.Module):
 
     def __init__(self, gamma: float, enabled: bool = True) -> None:
         super().__init__()
-        self.gamma, self.enabled, self.peaks = (
-            gamma,
-            enabled,
-            nn.Buffer(torch.zeros(1024)),
-        )  # the largest gaps, in order
+        self.gamma, self.enabled = gamma, enabled
+        self.peaks = nn.Buffer(torch.zeros(1024))  # the largest gaps from the mean, in order
         self.norm, self.raw = RunningNorm(1), RunningNorm(2).double()  # of returns; of rewards and terminations
         self.carry: Tensor | float = 0.0
 
@@ -773,9 +781,8 @@ def without_nans(rollout: Rollout) -> tuple[Rollout, int]:
     if (rollout.obs.sum() + rollout.final_obs.sum() + rollout.rewards.sum()).isfinite():
         return rollout, 0
     is_bad = ~(rollout.final_obs.isfinite().all(-1) & rollout.rewards.isfinite())
-    require(
-        rollout.obs.isfinite().all() and rollout.done[is_bad].all(), "The env gave a NaN or an infinity, and went on."
-    )
+    is_ended = rollout.obs.isfinite().all() and rollout.done[is_bad].all()
+    require(is_ended, "The env gave a NaN or an infinity, and went on.")
     final_obs = torch.where(is_bad[..., None], rollout.obs, rollout.final_obs)
     rewards = torch.where(is_bad, rollout.rewards[~is_bad].median().nan_to_num(), rollout.rewards)
     return rollout._replace(final_obs=final_obs, rewards=rewards), int(is_bad.sum())
@@ -884,12 +891,11 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     return loss, {name: x.detach() for name, x in metrics.items()}
 
 
-def roughness(agent: Agent, rollout: Rollout, count: int = 128) -> Tensor:
-    """The squared jump of the mean action over a step, in deviations, at `count` of the steps (Mysore et al., 2021).
+def roughness(agent: Agent, rollout: Rollout, chosen: Tensor) -> Tensor:
+    """The squared jump of the mean action over a step, in deviations, at the `chosen` steps (Mysore et al., 2021).
 
     Noisy updates add up to a jitter that the rewards are too coarse to take out again. This has an exact gradient.
     """
-    chosen = torch.randint(rollout.rewards.numel(), (count,), device=rollout.obs.device)
     obs = torch.cat([rollout.obs.flatten(0, 1)[chosen], rollout.final_obs.flatten(0, 1)[chosen]])
     means, log_std = agent.policy(agent.actor_norm(agent.layout.select(obs, "actor")))
     before, after = (means / log_std.detach().exp()).chunk(2)
@@ -927,30 +933,55 @@ def asymmetry(agent: Agent, actor_obs: Tensor, mirror: Any) -> Tensor:
 Move = tuple[float, float | None]  # an update's last exact KL, and the share of its epochs done if they were stopped
 
 
+def backward(
+    agent: Agent, optimizer: Any, batch: Batch, indices: Tensor, args: Args, steps: tuple, mirror: Any
+) -> dict[str, Tensor]:
+    """One minibatch's gradients and metrics. This and `take_step` are compiled."""
+    loss, metrics = ppo_loss(agent, Batch(*(x[indices] for x in batch)), args)
+    if steps:
+        jumps = roughness(agent, *steps)
+        loss, metrics["roughness"] = loss + args.smooth_coef * jumps, jumps.detach()
+    if mirror:
+        gaps = asymmetry(agent, batch.actor_obs[indices[:128]], mirror)
+        loss, metrics["asymmetry"] = loss + 0.01 * gaps, gaps.detach()
+    optimizer.zero_grad()
+    loss.backward()
+    return metrics
+
+
+def take_step(agent: Agent, optimizer: Any, args: Args) -> Tensor:
+    """Clip and step, unless the gradient's norm, which it returns, is not finite."""
+    grad_norm = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+    optimizer.found_inf = (~grad_norm.isfinite()).float()  # a fused optimizer then skips, and no GPU is waited for
+    if optimizer.defaults.get("fused") or grad_norm.isfinite():
+        scaled_step(agent, optimizer, args)
+    return grad_norm
+
+
 def update(
-    agent: Agent, optimizer: Any, batch: Batch, args: Args, rollout: Rollout | None = None, mirror: Any = None
+    agent: Agent,
+    optimizer: Any,
+    batch: Batch,
+    args: Args,
+    rollout: Rollout | None = None,
+    mirror: Any = None,
+    backward: Any = backward,
+    take_step: Any = take_step,
 ) -> tuple[list[dict[str, Tensor]], Move]:
     """Epochs of minibatch steps, until they run out or the policy has moved too far. Returns each one's metrics."""
     measured, stopped_at = [], None
     for epoch in range(args.update_epochs):
         order = torch.randperm(len(batch.actions), device=batch.actions.device)
         for i, indices in enumerate(order.tensor_split(args.num_minibatches)):
-            loss, metrics = ppo_loss(agent, Batch(*(x[indices] for x in batch)), args)
+            steps: tuple = ()
             if args.smooth_coef and rollout:
-                jumps = roughness(agent, rollout)
-                loss, metrics["roughness"] = loss + args.smooth_coef * jumps, jumps.detach()
-            if mirror:
-                gaps = asymmetry(agent, batch.actor_obs[indices[:128]], mirror)
-                loss, metrics["asymmetry"] = loss + 0.01 * gaps, gaps.detach()
+                steps = rollout, torch.randint(rollout.rewards.numel(), (128,), device=order.device)
+            metrics = backward(agent, optimizer, batch, indices, args, steps, mirror)
             measured.append(metrics)
             if args.target_kl is not None and metrics["approx_kl"] > args.target_kl:
                 stopped_at = (epoch + i / args.num_minibatches) / args.update_epochs
                 break  # before the step: the policy is already too far from the one that made the data
-            optimizer.zero_grad()
-            loss.backward()
-            metrics["grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
-            if metrics["grad_norm"].isfinite():
-                scaled_step(agent, optimizer, args)
+            metrics["grad_norm"] = take_step(agent, optimizer, args)
         else:
             continue  # no minibatch stopped, so on to the next epoch
         break  # one did, which ends the epochs too
@@ -999,6 +1030,26 @@ def scaled_step(agent: Agent, optimizer: Any, args: Args) -> None:
     for weight, old in before.items():
         outputs, inputs = weight.shape
         weight.lerp_(old, 1 - min(inputs, 64, 3 * outputs) / inputs)
+
+
+# ------------------------------------------------------- Speed --------------------------------------------------------
+
+
+def speed_up(prior: MotionPrior, args: Args) -> tuple[Callable, Callable, Callable]:
+    """The kit compiles these functions, and checks them against eager at each update."""
+    if not (kit and args.compile and kit.compiler.is_installed()):
+        return collect_rollout, make_batch, update
+    prior.fit = kit.compiler.checked(fit_discriminator, dict(backward=discriminator_backward))
+    prior.reward = kit.compiler.RowByRow(style_reward)
+    return (
+        kit.workers.Collector(collect_rollout),
+        kit.compiler.with_methods(make_batch, ["policy", "value"]),
+        kit.compiler.checked(update, dict(backward=backward, take_step=take_step)),
+    )
+
+
+def adam() -> Any:
+    return kit.adam.Adam if kit else torch.optim.Adam  # the kit's is torch's own kernel, and starts sooner
 
 
 # ----------------------------------------------- Metrics and evaluation -----------------------------------------------
@@ -1138,15 +1189,8 @@ def evaluate_with_style(agent: Agent, prior: MotionPrior, args: Args, env_state:
 # ----------------------------------------------- The run and its folder -----------------------------------------------
 
 FORMAT_VERSION = 2
-NETWORK_FLAGS = [
-    "hidden_sizes",
-    "activation",
-    "norm_obs",
-    "action_bounds",
-    "disc_loss",
-    "disc_hidden_sizes",
-    "disc_frames",
-]
+NETWORK_FLAGS = ["hidden_sizes", "activation", "norm_obs", "action_bounds"]  # these give the weights their meaning
+NETWORK_FLAGS += ["disc_loss", "disc_hidden_sizes", "disc_frames"]
 RUN_FLAGS = ["env_id", "env_kwargs", "env_wrappers", "seed", "actor_obs", "critic_obs", "norm_reward"]
 RUN_FLAGS += ["motions", "best_by_style"]
 
@@ -1268,7 +1312,10 @@ class Run:
         self.events.write(Event(wall_time=time.time(), **event).SerializeToString())
 
     def take_snapshot(self) -> None:
-        state = tree_map_only(Tensor, Tensor.clone, {name: part.state_dict() for name, part in self.parts.items()})
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        replay = state["motion_prior"].pop("replay")  # too large to copy at each update, and no worse for being newer
+        state = tree_map_only(Tensor, Tensor.clone, state)
+        state["motion_prior"]["replay"] = replay
         state |= dict(format_version=FORMAT_VERSION, args=self.flags)
         state |= dict(global_step=self.global_step, num_updates=self.num_updates, rng={"torch": torch.get_rng_state()})
         self.snapshot = state | dict(run=self.record | dict(last=self.last_move, env=self.env_state))

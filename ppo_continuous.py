@@ -122,9 +122,7 @@ class Args:
     save_model: bool = True  # write checkpoints
     save_interval: int = 50  # updates between checkpoints
     keep_checkpoints: bool = False  # also keep each of those as update_N.pt
-    renew: tuple[
-        str, ...
-    ] = ()  # of init_std and learning_rate, those that replace --checkpoint's (none: the typed ones)
+    renew: tuple[str, ...] = ()  # init_std, learning_rate: replace --checkpoint's values, as typing them does
     check: bool = False  # only check the flags and the env, and write nothing
     wandb_project_name: str = "ppo"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
@@ -365,11 +363,8 @@ class RewardScaler(nn.Module):
 
     def __init__(self, gamma: float, enabled: bool = True) -> None:
         super().__init__()
-        self.gamma, self.enabled, self.peaks = (
-            gamma,
-            enabled,
-            nn.Buffer(torch.zeros(1024)),
-        )  # the largest gaps, in order
+        self.gamma, self.enabled = gamma, enabled
+        self.peaks = nn.Buffer(torch.zeros(1024))  # the largest gaps from the mean, in order
         self.norm, self.raw = RunningNorm(1), RunningNorm(2).double()  # of returns; of rewards and terminations
         self.carry: Tensor | float = 0.0
 
@@ -562,9 +557,8 @@ def without_nans(rollout: Rollout) -> tuple[Rollout, int]:
     if (rollout.obs.sum() + rollout.final_obs.sum() + rollout.rewards.sum()).isfinite():
         return rollout, 0
     is_bad = ~(rollout.final_obs.isfinite().all(-1) & rollout.rewards.isfinite())
-    require(
-        rollout.obs.isfinite().all() and rollout.done[is_bad].all(), "The env gave a NaN or an infinity, and went on."
-    )
+    is_ended = rollout.obs.isfinite().all() and rollout.done[is_bad].all()
+    require(is_ended, "The env gave a NaN or an infinity, and went on.")
     final_obs = torch.where(is_bad[..., None], rollout.obs, rollout.final_obs)
     rewards = torch.where(is_bad, rollout.rewards[~is_bad].median().nan_to_num(), rollout.rewards)
     return rollout._replace(final_obs=final_obs, rewards=rewards), int(is_bad.sum())

@@ -133,9 +133,7 @@ class Args:
     save_model: bool = True  # write checkpoints
     save_interval: int = 50  # updates between checkpoints
     keep_checkpoints: bool = False  # also keep each of those as update_N.pt
-    renew: tuple[
-        str, ...
-    ] = ()  # of init_std and learning_rate, those that replace --checkpoint's (none: the typed ones)
+    renew: tuple[str, ...] = ()  # init_std, learning_rate: replace --checkpoint's values, as typing them does
     check: bool = False  # only check the flags and the env, and write nothing
     wandb_project_name: str = "ppo"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
@@ -155,7 +153,7 @@ def train(args: Args) -> dict[str, Any]:
     check_args(args)
     with start_envs(args) as (envs, device):
         agent = Agent(envs.layout, envs.action_space, args).to(device)
-        collect, fast_update = speed_up(agent, args)  # `collect_rollout` and `update`, compiled
+        collect_rollout, make_batch, update = speed_up(agent, args)  # the functions below, compiled
         adam = kit.adam.Adam if kit else torch.optim.Adam  # the kit's is torch's own kernel, and starts sooner
         optimizer = adam(parameter_groups(agent), lr=args.learning_rate, eps=1e-5, fused=True)
         scale_rewards = RewardScaler(args.gamma, args.norm_reward).to(device)
@@ -164,14 +162,14 @@ def train(args: Args) -> dict[str, Any]:
         with open_run(args, parts, envs) as run:
             primed = is_loaded = run.num_updates > 0
             if run.has_budget and not is_loaded:
-                read_bounds(agent, envs, collect, args)
+                read_bounds(agent, envs, collect_rollout, args)
             seed = derive_seed(args.seed, 0, run.num_updates) + rank() * envs.num_envs
             envs.reset(seed)
             episodes = Episodes(args.stagger, seed)
             recent: collections.deque[Rollout] = collections.deque(maxlen=args.num_rollouts)
             while run.has_budget:
                 noise, cut = draw_noise(agent, args.num_steps, envs.num_envs), episodes.to_cut(envs.num_envs)
-                rollout = run.end_rollout(collect(agent, envs, noise, cut))
+                rollout = run.end_rollout(collect_rollout(agent, envs, noise, cut))
                 metrics = rollout_metrics(rollout, of_all_ranks(episodes.finished(rollout)), envs)
                 scale_rewards.update(rollout)
                 if not primed:  # the very first rollout only fills the normalizers
@@ -182,7 +180,7 @@ def train(args: Args) -> dict[str, Any]:
                 recent.extend([rollout] * (1 if recent else args.num_rollouts))  # the first stands in for any missing
                 batch = make_batch(agent, [x._replace(rewards=scale_rewards(x.rewards)) for x in recent], args)
                 set_learning_rates(optimizer, run.last_move, run.global_step, args)
-                measured, move = fast_update(agent, optimizer, batch, args)
+                measured, move = update(agent, optimizer, batch, args)
                 agent.update_normalizers(rollout.obs, is_loaded)  # only now, so that the update's first ratio was 1
 
                 run.end_update(move, metrics | update_metrics(measured, batch, optimizer, args))
@@ -377,11 +375,8 @@ class RewardScaler(nn.Module):
 
     def __init__(self, gamma: float, enabled: bool = True) -> None:
         super().__init__()
-        self.gamma, self.enabled, self.peaks = (
-            gamma,
-            enabled,
-            nn.Buffer(torch.zeros(1024)),
-        )  # the largest gaps, in order
+        self.gamma, self.enabled = gamma, enabled
+        self.peaks = nn.Buffer(torch.zeros(1024))  # the largest gaps from the mean, in order
         self.norm, self.raw = RunningNorm(1), RunningNorm(2).double()  # of returns; of rewards and terminations
         self.carry: Tensor | float = 0.0
 
@@ -574,9 +569,8 @@ def without_nans(rollout: Rollout) -> tuple[Rollout, int]:
     if (rollout.obs.sum() + rollout.final_obs.sum() + rollout.rewards.sum()).isfinite():
         return rollout, 0
     is_bad = ~(rollout.final_obs.isfinite().all(-1) & rollout.rewards.isfinite())
-    require(
-        rollout.obs.isfinite().all() and rollout.done[is_bad].all(), "The env gave a NaN or an infinity, and went on."
-    )
+    is_ended = rollout.obs.isfinite().all() and rollout.done[is_bad].all()
+    require(is_ended, "The env gave a NaN or an infinity, and went on.")
     final_obs = torch.where(is_bad[..., None], rollout.obs, rollout.final_obs)
     rewards = torch.where(is_bad, rollout.rewards[~is_bad].median().nan_to_num(), rollout.rewards)
     return rollout._replace(final_obs=final_obs, rewards=rewards), int(is_bad.sum())
@@ -789,7 +783,7 @@ def start_envs(args: Args) -> Iterator[tuple[Any, torch.device]]:
             yield envs, device
 
 
-def speed_up(agent: Agent, args: Args) -> tuple[Callable, Callable]:
+def speed_up(agent: Agent, args: Args) -> tuple[Callable, Callable, Callable]:
     def is_on(name: str, is_possible: Any, lack: str) -> bool:
         if getattr(args, name) and not is_possible:
             warnings.warn(f"{flag(name, True)} is off, as there is no {lack}.", stacklevel=1)
@@ -804,8 +798,11 @@ def speed_up(agent: Agent, args: Args) -> tuple[Callable, Callable]:
             layer.__class__ = HalfLinear if type(layer) is nn.Linear else type(layer)
     if kit:
         options = dict(compile=compile, cudagraphs=cudagraphs, bf16=bf16)
-        fast_update = kit.compiler.checked(update, dict(backward=backward, take_step=take_step), **options)
-        return kit.workers.Collector(collect_rollout, capture=capture, **options), fast_update
+        return (
+            kit.workers.Collector(collect_rollout, capture=capture, **options),
+            kit.compiler.with_methods(make_batch, ["policy", "value"], compile and not bf16),
+            kit.compiler.checked(update, dict(backward=backward, take_step=take_step), **options),
+        )
 
     def compiled(function: Callable) -> Callable:
         function = torch.compile(function, mode="reduce-overhead" if cudagraphs else None, disable=not compile)
@@ -813,7 +810,8 @@ def speed_up(agent: Agent, args: Args) -> tuple[Callable, Callable]:
 
     policy: Any = copy.copy(agent)  # with the same weights
     policy.sample = compiled(agent.sample)
-    return lambda _, *rest: collect_rollout(policy, *rest), functools.partial(update, backward=compiled(backward))
+    fast_update = functools.partial(update, backward=compiled(backward))
+    return lambda _, *rest: collect_rollout(policy, *rest), make_batch, fast_update
 
 
 def has_bf16(on_gpu: bool) -> bool:

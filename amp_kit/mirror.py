@@ -5,16 +5,17 @@ from typing import Any
 
 import gymnasium as gym
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ppo_kit.errors import KitError
 
 
-class Mirror:
+class Mirror(nn.Module):
     """Exchanges left and right. The env's `mirror` has, for each observation key and for "action", an order and signs:
     the image of x is signs * x[order]."""
 
     def __init__(self, envs: Any, args: Any) -> None:
+        super().__init__()
         if json.loads(args.env_wrappers):
             raise KitError("--env-wrappers must be given without --mirror, as wrappers change the keys.")
         try:
@@ -22,7 +23,6 @@ class Mirror:
         except gym.error.Error as error:
             raise KitError(f"--mirror: {error}") from None
         low, high = (torch.tensor(x).float().flatten() for x in (envs.action_space.low, envs.action_space.high))
-        self.maps = {}
         for group, sizes in (envs.layout.groups | {"action": {"action": len(low)}}).items():
             orders: list[Tensor] = []
             signs = []
@@ -34,14 +34,14 @@ class Mirror:
                     raise KitError(f"--mirror: the env's `mirror` needs {wanted}.")
                 orders.append(order + sum(len(x) for x in orders))
                 signs.append(sign)
-            self.maps[group] = torch.cat(orders), torch.cat(signs).float()
-        images = self("action", torch.stack([low, high]))
-        if not (images.amin(0).allclose(low) and images.amax(0).allclose(high)):
+            matrix = torch.eye(sum(sizes.values()))[:, torch.cat(orders)] * torch.cat(signs).float()
+            self.register_buffer(group, matrix.contiguous())
+        images = self("action", bounds := torch.stack([low, high]).nan_to_num())
+        if not (images.amin(0).allclose(bounds[0]) and images.amax(0).allclose(bounds[1])):
             raise KitError("--mirror: the bounds of the actions differ between left and right.")
 
-    def __call__(self, group: str, x: Tensor) -> Tensor:
-        order, signs = self.maps[group]
-        return x[..., order] * signs.to(x.device)
+    def forward(self, group: str, x: Tensor) -> Tensor:
+        return x @ getattr(self, group).to(x.device)
 
     def normalized(self, group: str, x: Tensor, norm: Any) -> Tensor:
         """For an x that has been through `norm`, whose statistics need not be symmetric."""

@@ -36,7 +36,7 @@ def needs(args: Any, obs_size: int) -> dict[str, int]:
     }
     if hasattr(args, "disc_batch_size"):
         found["--disc-hidden-sizes"] = 8 * weights[1]
-        found["--disc-batch-size"] = 4 * args.disc_batch_size * (sum(disc) + args.disc_frames)
+        found["--disc-batch-size"] = args.disc_batch_size * (4 * sum(disc) + 2 * args.disc_steps * args.disc_frames)
     return found
 
 

@@ -100,8 +100,8 @@ def start(names: dict[str, Any], args: Any) -> Iterator[tuple[Any, torch.device]
 class Collector:
     """Stands for `collect_rollout`. The policy is compiled, and goes to where the envs are."""
 
-    def __init__(self, collect: Callable, **options: bool) -> None:
-        self.collect, self.options = collect, options
+    def __init__(self, collect: Callable, capture: bool = False, **options: bool) -> None:
+        self.collect, self.options = collect, options | dict(capture=capture)
         self.player: Player | None = None
 
     def __call__(self, agent: Any, envs: Any, noise: Tensor, cut: Tensor | None = None) -> Any:

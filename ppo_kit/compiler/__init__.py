@@ -3,6 +3,7 @@
 | File | Job |
 |---|---|
 | compiled.py | a function that is traced when it is called, and what happens when the check fails |
+| rows.py | one that is called once on a whole batch |
 | program.py | one trace of it |
 | state.py | the tensors and flags that its arguments hold |
 | scan.py | a dry run that finds what it reads, and whether a trace can stand for it |
@@ -12,6 +13,8 @@
 | cache.py | libraries on disk |
 """
 
+from ppo_kit.compiler.cache import is_installed
 from ppo_kit.compiler.compiled import Compiled, checked
+from ppo_kit.compiler.rows import RowByRow, with_methods
 
-__all__ = ["Compiled", "checked"]
+__all__ = ["Compiled", "RowByRow", "checked", "is_installed", "with_methods"]

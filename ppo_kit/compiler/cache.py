@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import os
 import platform
+import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,12 @@ from ppo_kit.streams import note
 
 def compiler() -> str:
     return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+
+
+def is_installed() -> bool:
+    if not (found := bool(shutil.which(compiler()))):
+        warnings.warn("--compile is off, as there is no C++ compiler (install g++, or set CXX).", stacklevel=1)
+    return found
 
 
 def cpu_features() -> Any:

@@ -10,21 +10,21 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-EVERYWHERE = {"Args": "its own flags", "RUN_FLAGS": "likewise", "KIT_FLAGS": "likewise", "train": "its own loop"}
+EVERYWHERE = {"Args": "its own flags", "KIT_FLAGS": "likewise", "train": "its own loop", "update": "compiled steps"}
 EXCEPTIONS = {
-    "ppo_fast.py": EVERYWHERE | {"RunningNorm.merge": "averaged over ranks", "update": "its steps are compiled"},
-    "ppo_amp.py": EVERYWHERE | {"NETWORK_FLAGS": "the discriminator's", "update": "more terms in the loss"},
+    "ppo_fast.py": EVERYWHERE | {"RUN_FLAGS": "its simulator", "RunningNorm.merge": "averaged over ranks"},
+    "ppo_amp.py": EVERYWHERE | {"Run.take_snapshot": "it does not copy the replay buffer"},
 }
 
 
 def definitions(source):
-    """Top-level name -> its source, with decorators and any trailing comment. RunningNorm's methods count singly."""
+    """Top-level name -> its source, with decorators and any trailing comment. Some classes' methods count singly."""
     lines, found = source.splitlines(keepends=True), {}
 
     def add(nodes, prefix=""):
         for node in nodes:
-            if getattr(node, "name", "") == "RunningNorm":
-                add(node.body, "RunningNorm.")
+            if getattr(node, "name", "") in ("RunningNorm", "Run"):
+                add(node.body, f"{node.name}.")
             elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign):
                 first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
                 key = getattr(node, "name", None) or ast.unparse(getattr(node, "target", None) or node.targets[0])
@@ -50,6 +50,10 @@ def test_the_fast_script_has_the_reference_s_flags_with_the_same_defaults(refere
     flags = vars(reference.Args(exp_name=""))
     assert flags.items() <= vars(fast.Args(exp_name="")).items()
     assert flags.keys() <= vars(amp.Args()).keys()
+
+
+def test_the_two_compiled_scripts_take_a_step_alike():
+    assert definitions(text("ppo_amp.py"))["take_step"] == definitions(text("ppo_fast.py"))["take_step"]
 
 
 def fix():
