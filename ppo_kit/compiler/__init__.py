@@ -8,8 +8,12 @@
 | state.py | the tensors and flags that its arguments hold |
 | scan.py | a dry run that finds what it reads, and whether a trace can stand for it |
 | check.py | the comparison with eager |
-| simplify.py, transcript.py, schedule.py, kernels.py, c_backend.py | our back end, from torch's operations to C |
-| torch_backend.py, graphs.py | torch's back end, and CUDA graphs |
+| c_backend.py | our back end, for a CPU. It goes through the next four rows. |
+| simplify.py, transcript.py, torch_call.py | from torch's operations to formulas, or to calls of torch |
+| cuts.py, schedule.py | pieces of rows, and chains of operations for threads |
+| kernels.py, source.py | the C of a loop, and of a whole function |
+| prelude.c, runtime.c | maths; the matrix product and the threads |
+| torch_backend.py, graphs.py | torch's back end, for a GPU, and CUDA graphs |
 | cache.py | libraries on disk |
 """
 

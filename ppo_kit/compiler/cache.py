@@ -1,6 +1,7 @@
 """Compiled libraries, kept on disk between runs."""
 
 import contextlib
+import ctypes
 import hashlib
 import os
 import platform
@@ -35,24 +36,23 @@ def cpu_features() -> Any:
     return {"host": platform.node()}  # an older torch cannot tell
 
 
-def load(key: Any, name: str, build: Callable[[str], Path], open_library: Callable[[str], Any]) -> Any:
+def load(key: Any, name: str, build: Callable[[str], Path]) -> ctypes.CDLL:
     """Open the library for `key`. It is built if it is missing, damaged or of a system that this one cannot load."""
     digest = hashlib.sha256(repr((key, compiler(), cpu_features())).encode()).hexdigest()
     library = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ppo_fast", f"{digest[:32]}.so")
-    calls, seal = library.with_suffix(".json"), library.with_suffix(".sum")  # `calls` lists the ops left to torch
+    seal = library.with_suffix(".sum")
 
     def checksum() -> bytes:
-        return hashlib.sha256(b"".join(path.read_bytes() for path in (library, calls) if path.exists())).digest()
+        return hashlib.sha256(library.read_bytes()).digest()
 
     with filelock.FileLock(library.with_suffix(".lock")):  # of the runs of a sweep, one compiles and the rest wait
-        if seal.exists() and seal.read_bytes() == checksum():  # loading a damaged one would kill the process
-            with contextlib.suppress(OSError, RuntimeError):
-                return open_library(str(library))
+        if (
+            seal.exists() and library.exists() and seal.read_bytes() == checksum()
+        ):  # loading a damaged one would kill the process
+            with contextlib.suppress(OSError):
+                return ctypes.PyDLL(str(library))
         note(f"Compiling {name}, once (--no-compile skips it)")
         with tempfile.TemporaryDirectory() as folder:
-            built = build(folder)
-            for path in (library, calls):
-                if built.with_suffix(path.suffix).exists():
-                    write_file(path, built.with_suffix(path.suffix).read_bytes())
+            write_file(library, build(folder).read_bytes())
         write_file(seal, checksum())
-        return open_library(str(library))
+        return ctypes.PyDLL(str(library))

@@ -23,16 +23,14 @@ MAX_PROGRAMS = 8  # for as many shapes of its arguments
 SPOT_CHECKS = 997  # calls between checks in the middle of a round; a prime, so that they fall on every minibatch
 
 
-def leaves_of(data: Sequence[Any]) -> list[Any]:
-    """As tree_leaves, but quick for tensors and flat tuples of them."""
-    leaves = []
-    for each in data:
-        if isinstance(each, Tensor):
-            leaves.append(each)
-        else:
-            is_flat = isinstance(each, tuple) and all(isinstance(x, Tensor) for x in each)
-            leaves += each if is_flat else tree_leaves(each)
-    return leaves
+def leaves_of(argument: Any) -> tuple[list[Any], int]:
+    """The leaves of an argument that is no holder, and a hash of what a trace takes for granted about them."""
+    leaves = tree_leaves(argument)
+    return leaves, hash(tuple((x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves))
+
+
+def is_frozen(argument: Any) -> bool:
+    return isinstance(argument, Tensor | None) or (isinstance(argument, tuple) and all(map(is_frozen, argument)))
 
 
 class Compiled:
@@ -50,6 +48,7 @@ class Compiled:
         self.programs: dict[Any, Program] = {}
         self.state: State | None = None
         self.arguments: Sequence[Any] = ()  # of the last call in this round
+        self.known: dict[int, tuple] = {}  # this round's arguments, by id
         self.calls = self.retraces = 0
         self.is_eager, self.is_new, self.is_proven = not (compile or cudagraphs), False, False
         self.has_spot_checks = True
@@ -70,6 +69,7 @@ class Compiled:
             self.check(run)
             self.is_proven = True
         difference, self.difference, self.state, self.arguments = self.difference, None, None, ()
+        self.known = {}
         if difference:
             self.start_over(f"it differs from eager in {difference} (does it read a Python value that changes?)")
         return not difference
@@ -78,22 +78,34 @@ class Compiled:
         """The compiled form of the last call, or None where that is to run eager."""
         if self.is_eager or self.difference:
             return None
-        holders: list[Any] = []
-        data: list[Any] = []
+        holders, leaves, kinds = [], [], list[Any]()
         for x in self.arguments:
-            (holders if not isinstance(x, Tensor | tuple) and is_holder(x) else data).append(x)
+            if type(x) is Tensor:  # this runs at every step and minibatch, so the usual cases come first
+                leaves.append(x)
+                kinds.append((x.shape, x.dtype))
+            elif (known := self.known.get(id(x)) or self.look_at(x))[1] is None:
+                holders.append(x)
+            else:
+                leaves += known[1]
+                kinds.append(known[2])
         if self.state is None or not all(map(operator.is_, holders, self.state.holders)):
             self.state = State(holders)
             self.layout = hash(self.state.kinds)
-        leaves = leaves_of(data)
-        key = self.layout, *[(x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves]
-        if key not in self.programs:
+        key = self.layout, *kinds
+        if not (program := self.programs.get(key)):
             self.trace(key, self.state)
-        elif not self.programs[key].accepts(self.state):
+        elif not program.accepts(self.state):
             self.start_over("a flag that it reads in Python has changed")
         else:
-            return functools.partial(self.programs[key], leaves)
+            return functools.partial(program, leaves)
         return self.prepare()
+
+    def look_at(self, argument: Any) -> tuple:
+        """The argument; and unless it is a holder, its leaves and their kinds. A whole batch is looked at once."""
+        found = (argument, None, None) if is_holder(argument) else (argument, *leaves_of(argument))
+        if len(self.known) < 8 and (found[1] is None or is_frozen(argument)):
+            self.known[id(argument)] = found
+        return found
 
     def check(self, run: Callable[[], Any]) -> None:
         assert self.state
@@ -104,25 +116,28 @@ class Compiled:
         try:
             if len(self.programs) == MAX_PROGRAMS:
                 raise Untraceable("its arguments keep changing their sizes or plain values")
-            self.programs[key] = Program(self.function, self.arguments, state, self.build)
+            self.programs[key] = Program(self.function, self.arguments, state, self.build, self.is_ours)
             self.is_new, self.is_proven = True, False
         except Untraceable as error:
             self.give_up(str(error))
+        except c_backend.Unsupported as error:
+            self.give_up(f"our compiler lacks {error}")
         except Exception as error:  # if the fault is in the function, running it will show where
             self.give_up(f"it did not compile: {error!r}")
 
     def build(self, flat: Callable[[], list[Tensor]], inputs: list[Tensor], written: list[int], trial: Any) -> Callable:
-        name = self.name
-        if inputs[0].is_cpu and not self.cudagraphs:
-            try:
-                with trial():
-                    return c_backend.build(flat, inputs, name, self.threads)
-            except c_backend.Unsupported as error:
-                name += f" with torch's compiler (ours lacks {error})"
-        from ppo_kit.compiler import torch_backend  # which takes seconds
-
         with trial():
-            return torch_backend.build(flat, inputs, written, name, self.compile, self.cudagraphs)
+            if self.is_ours(inputs[0]):
+                library = c_backend.build(flat, inputs, self.name, self.threads)
+                if library.left_to_torch:
+                    note(f"{self.name} is compiled, but for {', '.join(library.left_to_torch)}, which torch runs.")
+                return library
+            from ppo_kit.compiler import torch_backend  # which takes seconds
+
+            return torch_backend.build(flat, inputs, written, self.compile, self.cudagraphs)
+
+    def is_ours(self, x: Tensor) -> bool:
+        return x.is_cpu and not self.cudagraphs
 
     def start_over(self, reason: str) -> None:
         self.programs, self.retraces = {}, self.retraces + 1
@@ -144,12 +159,11 @@ def checked(update: Callable, functions: dict[str, Callable], **options: bool) -
     def checked_update(*arguments: Any) -> Any:
         while True:
             before = Snapshot(State([x for x in arguments if is_holder(x)]))
-            rng, gpu_rng = torch.get_rng_state(), torch.cuda.is_initialized() and [torch.cuda.get_rng_state()]
+            gpu_rng = torch.cuda.is_initialized() and [torch.cuda.get_rng_state()]
             result = update(*arguments, **compiled)
             if all(ranks.gather(all([each.passes() for each in compiled.values()]))):
                 return result
             before.restore()
-            torch.set_rng_state(rng)
             if gpu_rng:
                 torch.cuda.set_rng_state(*gpu_rng)
 

@@ -5,8 +5,8 @@ from ppo_kit.compiler.transcript import Operation, View
 SIMD = '_Pragma("omp simd")'
 
 
-def nest(group: list[Operation], views: list[View], is_cut: bool) -> tuple[list[str], list[list[int]]]:
-    """The head of each loop, and every view's stride along it. Axes that lie end to end share a loop."""
+def nest(group: list[Operation], views: list[View], is_cut: bool) -> tuple[list[tuple[str, str]], list[list[int]]]:
+    """The start and end of each loop, and every view's stride along it. Axes that lie end to end share a loop."""
     kind, shape = group[0].kind, group[0].shape
     loops: list[tuple[int, list[int]]] = []
     for axis, size in enumerate(shape):
@@ -15,23 +15,24 @@ def nest(group: list[Operation], views: list[View], is_cut: bool) -> tuple[list[
             size *= loops.pop()[0]
         loops += [(size, strides)] * (size > 1 or kind == "index")
     loops = loops or [(1, [0] * len(views))]
-    heads = [f"FOR(i{i}, {size})" for i, (size, _) in enumerate(loops)]
+    bounds = [("0", str(size)) for size, _ in loops]
     if is_cut:
         each = loops[0][0] // shape[0]
-        heads[0] = f"for (Index i0 = first * {each}; i0 < last * {each}; i0++)"
-    return heads, [strides for _, strides in loops]
+        bounds[0] = f"first * {each}", f"last * {each}"
+    return bounds, [strides for _, strides in loops]
 
 
-def kernel(group: list[Operation], types: dict[int, str], local: set[int], is_cut: bool) -> tuple[str, list[int]]:
+def kernel(group: list[Operation], types: dict[int, str], local: set[int]) -> tuple[str, list[int]]:
     """A function's text from its parameters on, and the buffers to call it with. `local` ones become variables.
 
-    If it `is_cut`, it works on the rows from `first` up to `last`.
+    If it is cut, it works on the rows from `first` up to `last`.
     """
-    kind, _, (out, *operands), limit = group[0]
+    kind, _, (out, *operands), limit, is_cut, *_ = group[0]
     buffers = list(dict.fromkeys(view.buffer for each in group for view in each.views))
     names = {buffer: f"{'v' if buffer in local else 'b'}{i}" for i, buffer in enumerate(buffers)}
     views = list(dict.fromkeys(view for each in group for view in each.views[: 2 if kind == "index" else None]))
-    heads, strides = nest(group, views, is_cut)
+    bounds, strides = nest(group, views, bool(is_cut))
+    heads = [f"for (Index i{i} = {start}; i{i} < {end}; i{i}++)" for i, (start, end) in enumerate(bounds)]
     *outer, inner = heads
 
     def at(view: View) -> str:
@@ -44,9 +45,10 @@ def kernel(group: list[Operation], types: dict[int, str], local: set[int], is_cu
         row = f"Index row = checked_row({names[rows.buffer]}[{rows.offset} + i0 * {rows.strides[0]}], {limit});"
         rest = " ".join([*heads[1:-1], SIMD, inner]) if outer else ""
         body = f"{heads[0]} {{ {row} {rest} {at(out)} = {at(operands[0])}; }}"
-    elif kind == "sum" and not strides[-1][0]:
-        total = f'float sum = 0; _Pragma("omp simd reduction(+: sum)") {inner} sum += {at(operands[0])};'
-        body = f"{' '.join(outer)} {{ {total} Index i{len(outer)} = 0; {at(out)} += sum; }}"
+    elif kind == "sum" and strides[-1] == [0, 1] and types[operands[0].buffer] == "float":
+        start, end = bounds[-1]
+        total = f"Index i{len(outer)} = {start}; {at(out)} += sum_of(&{at(operands[0])}, {end} - {start});"
+        body = f"{' '.join(outer)} {{ {total} }}"
     else:
         lines = [f"float {names[buffer]};" for buffer in buffers if buffer in local]
         for each in group:  # with every operand loaded first, a choice between them needs no branch
@@ -57,14 +59,19 @@ def kernel(group: list[Operation], types: dict[int, str], local: set[int], is_cu
         is_independent = kind == "each" or strides[-1][0]
         body = f"{' '.join(outer)} {{ {SIMD if is_independent else ''} {inner} {{\n" + "\n".join(lines) + "\n} }"
     given = [buffer for buffer in buffers if buffer not in local]
-    parameters = "".join(f", {types[buffer]} *{names[buffer]}" for buffer in given)
+    parameters = "".join(f", {types[buffer]} *restrict {names[buffer]}" for buffer in given)
     return f"(Index first, Index last{parameters}) {{\n{body}\n}}\n", given
 
 
-def product(operation: Operation, is_cut: bool) -> str:
+def product(operation: Operation, pointers: dict[int, str]) -> str:
     """The call of the runtime's matrix product."""
-    (m, n, k), (out, a, b) = operation.shape, operation.views
-    first, rows = ("first", "last - first") if is_cut else (0, m)
-    left = f"(float *)p[{a.buffer}] + {a.offset} + {first} * {a.strides[0]}, {a.strides[0]}, {a.strides[1]}"
-    right = f"(float *)p[{b.buffer}] + {b.offset}, {b.strides[0]}, {b.strides[1]}"
-    return f"product({rows}, {n}, {k}, {left}, {right}, (float *)p[{out.buffer}] + {first} * {n});"
+    (_, a, b), count = operation.views, "last - first" if operation.rows else operation.shape[0]
+    c_at, a_at, b_at = (f"(float *){pointers[view.buffer]} + {view.offset}" for view in operation.views)
+    left = f"{a_at} + first * {a.strides[0]}"
+    if operation.kind == "outer":
+        _, m, n = operation.shape
+        right = f"{b_at} + first * {b.strides[0]}, {b.strides[0]}, {b.strides[2]}"
+        return f"product({m}, {n}, {count}, {left}, {a.strides[1]}, {a.strides[0]}, {right}, {c_at}, first > start);"
+    _, n, k = operation.shape
+    right = f"{b_at}, {b.strides[0]}, {b.strides[1]}"
+    return f"product({count}, {n}, {k}, {left}, {a.strides[0]}, {a.strides[1]}, {right}, {c_at} + first * {n}, 0);"

@@ -2,6 +2,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
 #define LOOP static __attribute__((noinline)) void
@@ -9,16 +10,42 @@
 
 typedef int64_t Index;
 
-// c (m, n) = a (m, k) b (k, n), where a and b have any strides.
-#define MATRICES Index m, Index n, Index k, float *a, Index ai, Index ak, float *b, Index bk, Index bj, float *c
+#ifdef __AVX512F__
+enum { LANES = 16 };
+#else
+enum { LANES = 8 };
+#endif
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
+
+// c (m, n) = a (m, k) b (k, n), where a and b have any strides. With `add`, it is added to c.
+#define MATRICES Index m, Index n, Index k, float *a, Index ai, Index ak, float *b, Index bk, Index bj, float *c, int add
 typedef void Product(MATRICES);
 
-// A chain of loops, and the rows to take through it. The tasks of one phase may run in any order, on any thread.
+// A chain of loops, and the piece of the rows to take through it. A phase's tasks run in any order, on any thread.
 typedef struct {
-    void (*chain)(void **buffers, Index first, Index last);
-    Index first, last;
+    void (*chain)(void **buffers, char *scratch, Index piece);
+    Index piece;
 } Task;
-typedef void Share(const Task *tasks, int count, void **buffers, int threads);
+typedef void Share(const Task *tasks, int count, void **buffers, Index scratch_lines, int threads);
+
+#define RUN int run(Share *share, Product *given, int threads, void **p, int phase, int end)
+#define CHAIN(name) static void name(void **p, char *scratch, Index piece)
+#define AT(pointer, bytes) (void *)((intptr_t)(pointer) + (bytes))
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#define STEPS(rows, pieces, step)                                                           \
+    Index start = rows * piece / pieces, end = rows * (piece + 1) / pieces;                 \
+    for (Index first = start, last; last = LEAST(first + step, end), first < end; first = last)
+
+INLINE float sum_of(const float *x, Index n) {
+    typedef float Four __attribute__((vector_size(16)));
+    union { Vector whole; Four parts[LANES / 4]; } sums = {{0}};
+    FOR(i, n / LANES) sums.whole += ((Vector *)x)[i];
+    Four four = sums.parts[0] + sums.parts[1];
+    if (LANES == 16) four += sums.parts[LANES / 8] + sums.parts[LANES / 4 - 1];
+    float sum = n < LANES ? 0 : (four[0] + four[2]) + (four[1] + four[3]);
+    _Pragma("GCC unroll 16") FOR(i, n % LANES) sum += x[n - n % LANES + i];
+    return sum;
+}
 
 // e^x - less = 2^n e^r - less. Below the least normal float, e^x is 0.
 INLINE float exp_less(float x, float less) {
@@ -40,6 +67,21 @@ INLINE float hyperbolic(float x) {
 
 INLINE float power(float x, float y) {
     return y == 3 ? x * x * x : y == .5f ? sqrtf(x) : y == -.5f ? 1 / sqrtf(x) : y == -1 ? 1 / x : powf(x, y);
+}
+
+// Six steps of the recurrence, then the asymptotic series. A negative x is reflected.
+INLINE float digamma(float x) {
+    float y = x < 0 ? 1 - x : x, steps = 0, r = 1 / (y + 6), s = r * r;
+    FOR(i, 6) steps += 1 / (y + i);
+    float sum = logf(y + 6) - r / 2 - s * (1 / 12.f - s * (1 / 120.f - s / 252)) - steps;
+    return x >= 0 ? sum : x == floorf(x) ? NAN : sum - M_PI / tan(M_PI * x);
+}
+
+INLINE float trigamma(float x) {
+    float y = x < 0 ? 1 - x : x, steps = 0, r = 1 / (y + 6), s = r * r;
+    FOR(i, 6) steps += 1 / ((y + i) * (y + i));
+    float sum = steps + r + s / 2 + r * s * (1 / 6.f - s * (1 / 30.f - s / 42));
+    return x >= 0 ? sum : pow(M_PI / sin(M_PI * x), 2) - sum;
 }
 
 // As torch's, these give NaN if either is NaN.

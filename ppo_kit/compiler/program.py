@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ppo_kit.compiler.scan import Scan, Untraceable
@@ -17,10 +18,23 @@ def as_tensor(flag: float, device: torch.device) -> Tensor:
     return torch.tensor(flag, dtype=torch.float32, device=device)
 
 
+class TensorFactors(TorchFunctionMode):
+    """`weight.add_(step, alpha=-lr)` would read the rate in Python, and hold it as a constant."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = dict(kwargs or {})
+        name, key = function.__name__.removesuffix("_"), "alpha" if "alpha" in kwargs else "value"
+        if name in ("add", "sub", "addcmul", "addcdiv") and isinstance(kwargs.get(key), Tensor) and len(args) > 1:
+            args = args[0], kwargs.pop(key) * args[1], *args[2:]
+        return function(*args, **kwargs)
+
+
 class Program:
     """One trace of a function. Its inputs are the float flags, the state's tensors and the data that it uses."""
 
-    def __init__(self, function: Callable, arguments: Sequence[Any], state: State, build: Callable) -> None:
+    def __init__(
+        self, function: Callable, arguments: Sequence[Any], state: State, build: Callable, is_ours: Callable
+    ) -> None:
         self.function, self.arguments, self.state = function, arguments, state
         self.values, places = state.values(), state.places()
         for slot in state.slots:
@@ -32,7 +46,7 @@ class Program:
         self.data = [x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in leaves]
         tensors = {("slot", i): x for i, x in sorted(slots.values(), key=operator.itemgetter(0))}
         tensors |= {("data", i): x for i, x in enumerate(self.data) if isinstance(x, Tensor)}
-        device = next(iter(tensors.values())).device
+        device, self.may_draw = (first := next(iter(tensors.values()))).device, is_ours(first)
 
         self.flags = {i: as_tensor(self.values[i], device) for i, (*_, may) in enumerate(places) if may}
         try:
@@ -55,7 +69,7 @@ class Program:
         del self.arguments, self.data, self.before  # they are as large as a batch
 
     def scan(self, tensors: dict[Any, Tensor]) -> Scan:
-        with self.trial(), Scan([*self.flags.values(), *tensors.values()], len(self.flags)) as scan:
+        with self.trial(), Scan([*self.flags.values(), *tensors.values()], len(self.flags), self.may_draw) as scan:
             outputs = self.flat()
             scan.used |= {scan.inputs[x.untyped_storage()] for x in outputs if x.untyped_storage() in scan.inputs}
             if changed := self.before.changed_attributes():
@@ -78,7 +92,8 @@ class Program:
     def flat(self) -> list[Tensor]:
         """The function's results, then the tensors that it has put in slots."""
         data = iter(tree_unflatten(self.data, self.data_spec))
-        result = self.function(*(x if is_holder(x) else next(data) for x in self.arguments))
+        with TensorFactors():
+            result = self.function(*(x if is_holder(x) else next(data) for x in self.arguments))
         results, self.result_spec = tree_flatten(result)
         if not all(isinstance(x, Tensor) for x in results):
             raise Untraceable("it returns something that is no tensor")
@@ -92,11 +107,14 @@ class Program:
 
     def bind(self, state: State) -> None:
         self.state, self.getters = state, [state.slots[i].get for i in self.slots]
+        self.accepted: list[dict] | None = None
 
     def accepts(self, state: State) -> bool:
         """Take the flags as they are now. False if one has changed that the trace holds as a constant."""
         if state is not self.state:
             self.bind(state)
+        if state.flags == self.accepted:
+            return True
         if (values := state.values()) != self.values:
             changed = [i for i, (x, old) in enumerate(zip(values, self.values, strict=False)) if x != old]
             if len(values) != len(self.values) or not all(i in self.ignored and values[i] is not None for i in changed):
@@ -104,10 +122,11 @@ class Program:
             self.values = values
             for i in self.flags.keys() & changed:
                 self.flags[i].fill_(values[i])
+        self.accepted = [flags.copy() for flags in state.flags]
         return True
 
     def __call__(self, leaves: list[Any]) -> Any:
-        outputs = self.run(*self.flags.values(), *[get() for get in self.getters], *[leaves[i] for i in self.leaves])
+        outputs = self.run(*self.flags.values(), *map(operator.call, self.getters), *[leaves[i] for i in self.leaves])
         count, slots = self.result_spec.num_leaves, self.state.slots
         for i, x in zip(self.filled, outputs[count:], strict=True):
             slots[i].put(x)

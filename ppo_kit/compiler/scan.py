@@ -29,6 +29,11 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
+def targets_of(op: Any, given: dict[str, Any]) -> list[Tensor]:
+    """The arguments that it changes in place."""
+    return tensors_in([given[x.name] for x in op._schema.arguments if x.alias_info and x.alias_info.is_write])
+
+
 class Scan(Mode):
     """Follows which of `inputs` each tensor comes from. The first `num_flags` stand for floats.
 
@@ -36,8 +41,9 @@ class Scan(Mode):
     as those keep their values: they end up in `read`.
     """
 
-    def __init__(self, inputs: Sequence[Tensor], num_flags: int) -> None:
+    def __init__(self, inputs: Sequence[Tensor], num_flags: int, may_draw: bool) -> None:
         super().__init__()
+        self.may_draw = may_draw  # from torch's own generator
         self.flags = set(range(num_flags))
         self.inputs = {x.untyped_storage(): i for i, x in enumerate(inputs)}
         self.sources: Any = weakref.WeakKeyDictionary({storage: {i} for storage, i in self.inputs.items()})
@@ -58,14 +64,16 @@ class Scan(Mode):
         if is_masked or (torch.Tag.dynamic_output_shape in op.tags and name != "index"):
             raise Untraceable(f"the size of a result depends on the data, in {name}")
         if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Untraceable(f"it draws random numbers, in {name}")
+            if given.get("generator") or not self.may_draw:
+                raise Untraceable(f"it draws random numbers, in {name}")
+            sources.add(-1)
         if torch.Tag.data_dependent_output in op.tags:
             if not sources <= self.flags:
                 raise Untraceable("it reads a tensor's value in Python (torch.where can often take the place of `if`)")
             self.read |= sources
 
-        targets = [given[each.name] for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
-        for storage in (x.untyped_storage() for x in tensors_in(targets)):
+        targets = targets_of(op, given)
+        for storage in (x.untyped_storage() for x in targets):
             if storage not in self.sources:
                 raise Untraceable("it changes a tensor that is not the agent's (make it a buffer)")
             self.written |= {self.inputs[storage]} if storage in self.inputs else set()

@@ -1,48 +1,20 @@
 """Sorts operations into chains that threads can work on side by side.
 
-Nearly all of a loss treats each row of a minibatch alone. Such operations form a chain, which is cut into pieces of a
-few rows, and a thread takes a piece through the whole chain while it is in that core's cache. Threads meet only between
-phases, where rows are mixed. The cuts depend on sizes alone, so the result does not depend on the number of threads.
+Nearly all of a loss treats each row of a minibatch alone. Such operations form a chain, and a thread takes a few rows
+through the whole of it while they are in that core's cache. Threads meet only between phases, where rows are mixed.
 """
 
 import dataclasses
-import math
 from collections import defaultdict
-from collections.abc import Iterator
 
+from ppo_kit.compiler.cuts import extents
 from ppo_kit.compiler.transcript import Operation, View
-
-LEAST_ROWS = 32  # in a piece
-LEAST_WORK = 2**13  # in a piece, counted in elementwise operations
 
 
 @dataclasses.dataclass
-class Chain:
-    rows: int  # of each of its operations, or 0 if it cannot be cut
-    operations: list[Operation]
-
-    @property
-    def work(self) -> int:
-        return sum(math.prod(each.shape) // (8 if each.kind == "mm" else 1) for each in self.operations)
-
-    @property
-    def pieces(self) -> int:
-        """A product lays out its right-hand matrix anew for each piece, so they are not small."""
-        most = max(self.rows // 512, 4 if self.rows >= 512 else 2)
-        return max(1, min(most, self.rows // LEAST_ROWS, self.work // LEAST_WORK))
-
-
-def extents(operation: Operation) -> Iterator[tuple[View, tuple[int, ...]]]:
-    """Each view, the result's first, with the sizes that go with its strides. The first size is of the rows."""
-    (out, *operands), shape = operation.views, operation.shape
-    if operation.kind == "mm":
-        (m, n, k), (a, b) = shape, operands
-        yield from [(out, (m, n)), (a, (m, k)), (b._replace(strides=(0, *b.strides)), (m, k, n))]
-    elif operation.kind == "index":
-        table = operands[0]._replace(strides=(0, *operands[0].strides))
-        yield from [(out, shape), (table, (shape[0], int(operation.formula), *shape[1:])), (operands[1], shape[:1])]
-    else:
-        yield from ((view, shape) for view in operation.views)
+class Phase:
+    chains: list[list[Operation]]  # which have nothing to do with one another
+    by_torch: list[Operation]  # these come after the chains
 
 
 def reach(sizes: tuple[int, ...], strides: tuple[int, ...]) -> int:
@@ -60,52 +32,63 @@ def row_window(view: View, sizes: tuple[int, ...]) -> tuple[int, int] | None:
     return (stride, view.offset // stride) if is_within else None
 
 
-def rows_of(operation: Operation) -> int:
-    is_cut = operation.shape and operation.shape[0] >= LEAST_ROWS and operation.views[0].strides[0]
-    return operation.shape[0] if is_cut else 0
-
-
 def without_unused(operations: list[Operation], kept: set[int]) -> list[Operation]:
     needed, found = set(kept), []
     for operation in reversed(operations):
-        if operation.views[0].buffer in needed:
+        if any(view.buffer in needed for view in operation.views[: operation.results]):
             needed.update(view.buffer for view in operation.views)
             found.append(operation)
     return found[::-1]
 
 
-def schedule(operations: list[Operation]) -> list[list[Chain]]:
-    """Phases, each a list of chains that have nothing to do with one another."""
-    phases: list[int] = []
-    leaders = list(range(len(operations)))  # of each operation's chain, as a union-find forest
+def dependencies(operations: list[Operation]) -> list[dict[int, bool]]:
+    """For each operation, the earlier ones that it must follow, and whether that takes a new phase."""
+    found: list[dict[int, bool]] = []
     touches: dict[int, list[tuple]] = defaultdict(list)  # by buffer: (operation, view, sizes, whether it writes)
+    for i, operation in enumerate(operations):
+        found.append({})
+        for place, (view, sizes) in enumerate(extents(operation)):
+            for j, other, other_sizes, writes in touches[view.buffer]:
+                if j != i and (writes or place < operation.results) and overlap(view, sizes, other, other_sizes):
+                    window = row_window(view, sizes)
+                    row_by_row = window and window == row_window(other, other_sizes)
+                    row_by_row = row_by_row or (view, sizes) == (other, other_sizes) and any(view.strides[:1])
+                    may_join = operation.rows == operations[j].rows and (not operation.rows or row_by_row)
+                    may_follow = operation.kind == "torch" or (may_join and operations[j].kind != "torch")
+                    found[i][j] = found[i].get(j, False) or not may_follow
+            touches[view.buffer].append((i, view, sizes, place < operation.results))
+    return found
+
+
+def schedule(operations: list[Operation]) -> list[Phase]:
+    """What is cut comes as late as it can, so that a network's forward pass is in one chain with its backward pass."""
+    earlier, phases = dependencies(operations), []
+    for before in earlier:
+        phases.append(max((phases[j] + waits for j, waits in before.items()), default=0))
+    latest: dict[int, int] = {}
+    for i in reversed(range(len(operations))):
+        phases[i] = latest.get(i, phases[i]) if operations[i].rows else phases[i]
+        for j, waits in earlier[i].items():
+            latest[j] = min(latest.get(j, phases[i]), phases[i] - waits)
+
+    leaders = list(range(len(operations)))  # of each operation's chain, as a union-find forest
 
     def leader(i: int) -> int:
         while leaders[i] != i:
             leaders[i] = i = leaders[leaders[i]]
         return i
 
-    for i, operation in enumerate(operations):
-        rows = rows_of(operation)
-        earlier: dict[int, bool] = {}  # operation -> whether it may be in the same chain
-        for place, (view, sizes) in enumerate(extents(operation)):
-            for j, other, other_sizes, writes in touches[view.buffer]:
-                if j != i and (writes or not place) and overlap(view, sizes, other, other_sizes):
-                    window = row_window(view, sizes)
-                    row_by_row = window and window == row_window(other, other_sizes)
-                    row_by_row = row_by_row or (view, sizes) == (other, other_sizes) and any(view.strides[:1])
-                    may_join = rows == rows_of(operations[j]) and (not rows or bool(row_by_row))
-                    earlier[j] = earlier.get(j, True) and may_join
-            touches[view.buffer].append((i, view, sizes, not place))
-        phases.append(max((phases[j] + (not may_join) for j, may_join in earlier.items()), default=0))
-        for j in earlier:
-            if phases[j] == phases[i]:
+    for i, before in enumerate(earlier):
+        for j in before:
+            if phases[j] == phases[i] and operations[i].kind != "torch":
                 leaders[leader(j)] = i
-
-    chains: list[dict[int, Chain]] = [{} for _ in range(max(phases, default=-1) + 1)]
+    chains: dict[int, list[Operation]] = defaultdict(list)
+    found = [Phase([], []) for _ in range(max(phases, default=-1) + 1)]
     for i, operation in enumerate(operations):
-        chains[phases[i]].setdefault(leader(i), Chain(rows_of(operation), [])).operations.append(operation)
-    return [list(phase.values()) for phase in chains]
+        (found[phases[i]].by_torch if operation.kind == "torch" else chains[leader(i)]).append(operation)
+    for i, chain in chains.items():
+        found[phases[i]].chains.append(chain)
+    return found
 
 
 def fuse(operations: list[Operation]) -> list[list[Operation]]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppo_kit.compiler.scan import Mode, named_arguments
+from ppo_kit.compiler.scan import Mode, named_arguments, tensors_in
 
 
 class Simplify(Mode):
@@ -20,13 +20,16 @@ class Simplify(Mode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name, kwargs, result = op.overloadpacket.__name__, kwargs or {}, NotImplemented
         given = named_arguments(op, args, kwargs)
+        is_plain = all(x.dtype in (torch.float32, torch.bool) and x.numel() for x in tensors_in(given))
+        is_plain &= torch.Tag.nondeterministic_seeded not in op.tags  # other steps would round or draw otherwise
         with self:
             if name in ("_fused_adam_", "_fused_adamw_"):
                 result = adam(given, is_decoupled=name == "_fused_adamw_")
             elif name.startswith("_foreach_"):
                 result = one_by_one(name.removeprefix("_foreach_"), args, kwargs)
-            elif self.is_known and "out" not in given and not op.is_view:
-                result = in_simpler_steps(name, given)
+            elif self.is_known and "out" not in given and not op.is_view and is_plain:
+                result = NotImplemented if self.is_known(name) else op.decompose(*args, **kwargs)
+                result = in_simpler_steps(name, given) if result is NotImplemented else result
                 if result is NotImplemented and not self.is_known(name) and op in decompositions():
                     result = decompositions()[op](*args, **kwargs)
         return op(*args, **kwargs) if result is NotImplemented else result
@@ -70,14 +73,17 @@ def adam(given: dict[str, Any], is_decoupled: bool) -> Any:
 def in_simpler_steps(name: str, given: dict[str, Any]) -> Any:
     x: Any = given.get("self")
     along = {"dim": given.get("dim"), "keepdim": given.get("keepdim", False)}
-    if name == "addmm" and given["alpha"] == given["beta"] == 1:
-        return given["mat1"].mm(given["mat2"]) + x
+    if name == "addmm" and given["beta"]:
+        product = given["mat1"].mm(given["mat2"])
+        return torch.add(x if given["beta"] == 1 else given["beta"] * x, product, alpha=given["alpha"])
     if name == "mean" and given["dtype"] is None:
         return (total := x.sum(**along)) / (x.numel() // total.numel())
     if name in ("std", "var"):
         total = ((x - x.mean(given["dim"], keepdim=True)) ** 2).sum(**along)
         variance = total / (x.numel() // total.numel() - (1 if given["correction"] is None else given["correction"]))
         return variance.sqrt() if name == "std" else variance
+    if name == "var_mean":
+        return x.var(**along, correction=given["correction"]), x.mean(**along)
     if name == "linalg_vector_norm" and given["ord"] == 2 and given["dtype"] is None:
         return (x * x).sum(**along).sqrt()
     if name in ("clamp", "clamp_") and given["min"] is not None and given["max"] is not None:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+TORCH_OWN = frozenset(vars(nn.Module()))
+
 
 def is_holder(argument: Any) -> bool:
     return isinstance(argument, nn.Module) or hasattr(argument, "param_groups") or dataclasses.is_dataclass(argument)
@@ -44,7 +46,7 @@ class State:
     def add(self, entries: dict[str, Any], prefix: str) -> None:
         self.dicts.append(entries)
         for key, x in entries.items():
-            if isinstance(x, Tensor):
+            if key not in TORCH_OWN and isinstance(x, Tensor):
                 get, put = functools.partial(entries.get, key), functools.partial(entries.__setitem__, key)
                 self.slots.append(Slot(prefix + key, get, put))
 
@@ -74,20 +76,24 @@ class State:
 
 
 class Snapshot:
-    """A state's contents, to be put back after a trial."""
+    """A state's contents, and the CPU's random state, to be put back after a trial."""
 
     def __init__(self, state: State) -> None:
         self.state, self.dicts = state, [entries.copy() for entries in state.dicts]
         self.found = [slot.get() for slot in state.slots]
-        self.values = [x if x is None else x.detach().clone() for x in self.found]
+        self.random_state = torch.get_rng_state()
+        with torch.no_grad():
+            self.values = [x if x is None else x.clone() for x in self.found]
 
     @torch.no_grad()
     def restore(self) -> None:
+        torch.set_rng_state(self.random_state)
         for entries, before in zip(self.state.dicts, self.dicts, strict=True):
             entries.clear()
             entries.update(before)
         for slot, x in zip(self.state.slots, self.found, strict=True):
-            slot.put(x)
+            if slot.get() is not x:
+                slot.put(x)
         if tensors := [x for x in self.found if x is not None]:
             torch._foreach_copy_(tensors, [x for x in self.values if x is not None])
 

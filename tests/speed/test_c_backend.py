@@ -159,25 +159,47 @@ def test_the_gradients_of_random_losses_agree_with_torch(seed):
     agrees(gradients, torch.randn(200, 8), torch.randn(6, 8) / 3, torch.randn(6), rtol=1e-3, atol=1e-5, threads=2)
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x.cumsum(0),
-        lambda x: x * x.sum().item(),
-        lambda x: x.double() + 1,
-        lambda x: x.div(2, rounding_mode="floor"),
-        lambda x: F.elu(x, alpha=2),
-        lambda x: x.nan_to_num(1.0),
-        lambda x: x + torch.randn_like(x),
-        lambda x: x[x > 0],
-        lambda x: x[:, torch.tensor([0])],
-        lambda x: (x > 0).sum(),
-        lambda x: torch.cat([x, x], out=torch.ones(6, 2)),
-    ],
-)
-def test_what_it_does_not_know_is_left_to_torch_s_compiler(function):
-    with pytest.raises(c_backend.Unsupported):
-        build(lambda x: [function(x)], [torch.ones(3, 2)])
+def test_what_it_has_no_c_for_is_left_to_torch_alone():
+    def function(x, rows):
+        y = x.tanh()
+        results = [y.cumsum(0) * 2, (y.double() + 1).float().exp(), y.div(0.3, rounding_mode="floor"), F.elu(y, 2)]
+        results += [y.nan_to_num(1.0), y[:, rows[:2] % 3], (y > 0).sum(), y.sort(1).values - y, y.argmax(1), y[:0] + 1]
+        results += [torch.cat([y, y], out=torch.ones(400, 50)), x.bfloat16() @ x.T.bfloat16(), x.view(torch.int32) + 1]
+        x.index_add_(0, rows, y[:5]).mul_(2)
+        return [*results, x[rows] + 1, (x.abs() + 1).polygamma(2)]
+
+    torch.manual_seed(0)
+    x, rows = torch.randn(200, 50).round(), torch.tensor([9, 3, 1, 7, 3, 4])[1:]
+    agrees(function, x, rows, threads=2, atol=1e-4)
+    assert {"cumsum", "sort", "index_add_"} < set(build(function, [x, rows.clone()]).left_to_torch)
+
+
+def test_random_numbers_are_drawn_as_torch_draws_them_used_or_not():
+    def function(x):
+        torch.rand(3)
+        return [F.dropout(x.exp(), 0.5) + torch.randn_like(x), torch.distributions.Beta(x, 2 * x, False).sample()]
+
+    compiled, results = build(function, [x := torch.ones(200, 50)]), []
+    for each in (compiled, function):
+        torch.manual_seed(0)
+        results.append([*each(x), torch.rand(1)])
+    assert_same(*results, 1e-5)
+
+
+def test_special_functions_agree_with_torch():
+    x = torch.cat([torch.logspace(-3, 4, 200), torch.arange(-5, 0) + 0.3])
+    agrees(lambda x: [x.digamma(), x.polygamma(1), x.lgamma(), torch.xlogy(x.relu(), x)], x, atol=1e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(33, 5, 40), (700, 17, 64), (5000, 70, 3), (130, 300, 200)])
+def test_sums_over_the_rows_are_the_same_on_any_number_of_threads(rows, inputs, outputs):
+    def function(x, w):
+        y = F.elu(x @ w)
+        return [y.flatten(0, 1).T @ x.flatten(0, 1), y.sum((0, 1)), y.sum(0), y.mean(), y.amax(0), y - y.mean((0, 1))]
+
+    torch.manual_seed(0)
+    x, w = torch.randn(rows, 2, inputs), torch.randn(inputs, outputs) / inputs
+    assert_same(*(agrees(function, x, w, atol=2e-3, rtol=1e-4, threads=threads) for threads in (1, 3)))
 
 
 def test_wrong_inputs_raise_rather_than_read_wild_memory():
