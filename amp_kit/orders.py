@@ -112,7 +112,7 @@ def settle_joints(
             "Isaac Lab's, which fits. Confirm that with --joint-order isaac-lab, or give --joint-order model"
         )
         return isaac
-    if misfit(ours):
+    if misfit(ours) and np.abs(motion.pose).max() < 4 * np.pi:  # beyond that, the check for degrees names the cause
         raise KitError(
             "the joints' order looks wrong, or the clip is for another robot: it does not fit in the model's order. "
             "Try --joint-order isaac-lab, give each joint's column with --mapping, or insist with --joint-order model"

@@ -136,7 +136,8 @@ def check_outputs(script: Any, agent: Any, args: Any) -> None:
 def find_spike(rollout: Any, parts: dict[str, Any]) -> str | None:
     """Name the first value that the normalizers have left out, and that is a hundred times further out still."""
     agent, scaler = parts["agent"], parts["reward_scaler"]
-    for group, norm in (("actor", agent.actor_norm), ("critic", agent.critic_norm)):
+    is_shared = agent.layout.columns["actor"] == agent.layout.columns["critic"]
+    for group, norm in (("actor", agent.actor_norm), ("critic", agent.critic_norm))[: 2 - is_shared]:
         values = agent.layout.select(rollout.final_obs, group)
         reach = torch.stack([values.amax((0, 1)) - norm.mean, norm.mean - values.amin((0, 1))]) * norm.scale
         if reach.max() > 1e4:

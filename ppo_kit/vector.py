@@ -24,17 +24,19 @@ from ppo_kit.streams import note
 NUMBERS = Tensor, np.ndarray, np.generic, int, float
 
 
-def flatten(layout: Any, obs: Any, parts: Any = None, dtype: torch.dtype = torch.float32) -> Tensor:
+def flatten(layout: Any, obs: Any, parts: Any = None, dtype: str = "float32") -> Tensor:
     """Copy a batch of observations into an (N, D) tensor, on the device where it is."""
     columns = []
     for path, leaf, place in parts or layout.parts:
         values = functools.reduce(operator.getitem, path, obs)
         if not isinstance(leaf, gym.spaces.Box):
-            values = np.array([gym.spaces.flatten(leaf, value) for value in values])
-        columns.append(torch.as_tensor(values, dtype=dtype).reshape(len(values), -1))
+            values = [gym.spaces.flatten(leaf, value) for value in values]
+        columns.append((values if isinstance(values, Tensor) else np.asarray(values)).reshape(len(values), -1))
         if (size := columns[-1].shape[1]) != (declared := place.stop - place.start):
             raise KitError(f"Observation '{layout.keys[place.start]}' has size {size}, and its space {declared}.")
-    return torch.cat(columns, dim=1)
+    if any(isinstance(x, Tensor) for x in columns):
+        return torch.cat([torch.as_tensor(x, dtype=getattr(torch, dtype)) for x in columns], dim=1)
+    return torch.from_numpy(np.concatenate(columns, axis=1, dtype=dtype))
 
 
 def as_floats(value: Any) -> Tensor:
@@ -61,7 +63,7 @@ class VectorEnvs:
 
     @property
     def exact_obs(self) -> np.ndarray:
-        return flatten(self.layout, self.given_obs, dtype=torch.float64).numpy(force=True)
+        return flatten(self.layout, self.given_obs, dtype="float64").numpy(force=True)
 
     def reset(self, seed: int, **options: Any) -> None:
         obs, _ = self.env.reset(seed=seed, **options)
@@ -76,7 +78,7 @@ class VectorEnvs:
         self.obs = final_obs = flatten(self.layout, self.given_obs)
         if (count := math.prod(np.shape(rewards))) != self.num_envs:  # else it would be broadcast
             raise KitError(f"The env gave {count} rewards for {self.num_envs} envs. It must give one for each.")
-        rewards, terminated, truncated = self.column(rewards), self.column(terminated) > 0, self.column(truncated) > 0
+        rewards, terminated, truncated = self.column(rewards), self.flags(terminated), self.flags(truncated)
         done = self.done = terminated | truncated
         self.last_info = info
 
@@ -104,6 +106,8 @@ class VectorEnvs:
             for i in self.done.nonzero()[:, 0].tolist():
                 self.layout.write(final_obs.numpy()[i], given[i])
             return final_obs
+        if given is self.given_obs:
+            return self.obs
         if given is None and not self.has_warned and self.done.any():
             self.has_warned = True
             warnings.warn("The env gives no info['final_obs'], so timeouts bootstrap from V(s_t).", stacklevel=1)
@@ -120,6 +124,10 @@ class VectorEnvs:
 
     def column(self, value: Any) -> Tensor:
         return as_floats(value).to(self.obs.device).reshape(-1).expand(self.num_envs)
+
+    def flags(self, value: Any) -> Tensor:
+        is_plain = isinstance(value, np.ndarray) and value.shape == (self.num_envs,) and self.obs.is_cpu
+        return torch.from_numpy(value > 0) if is_plain else self.column(value) > 0
 
     def info(self, key: str, synonym: str | None = None) -> Tensor:
         """(N,) a number from the last step's `info`, or NaN where an env gave none."""

@@ -72,7 +72,7 @@ def edit(load, tmp_path, monkeypatch):
         for change in changes:
             if isinstance(change, str):
                 twin = ROOT / "examples" / "edits" / f"{change}.fast.patch"
-                patch = twin if twin.exists() and "compile" in script.flags else twin.with_name(f"{change}.patch")
+                patch = twin if twin.exists() and "num_workers" in script.flags else twin.with_name(f"{change}.patch")
                 subprocess.run(["patch", "-s", "--fuzz=0", "--force", path], input=patch.read_bytes(), check=True)
             else:
                 assert path.read_text().count(change[0]) == 1

@@ -34,7 +34,9 @@ class Script:
     def __init__(self, module, clip):
         self.module, self.path, self.flags = module, Path(module.__file__), dict(TINY)
         if hasattr(module.Args, "compile"):
-            self.flags |= dict(compile=False, num_workers=1)
+            self.flags |= dict(compile=False)
+        if hasattr(module.Args, "num_workers"):
+            self.flags |= dict(num_workers=1)
         if hasattr(module.Args, "motions"):
             self.flags |= dict(motions=(str(clip),), style_weight=0.0, smooth_coef=0.0)
             self.flags |= dict(disc_hidden_sizes=(8,), disc_steps=1)

@@ -94,7 +94,7 @@ class Robots(Bodies):
         self.batch.rollout(self.frame_skip, self.default_pose + self.robot.action_scale * in_force)
         self.last_action[:] = actions
         self.measure()
-        noise = self.noise * np.array([rng.uniform(-1, 1, len(self.noise)) for rng in self.rngs])
+        noise = self.noise * (2 * np.array([rng.random(len(self.noise)) for rng in self.rngs]) - 1)
         self.frames[:, :-1], self.frames[:, -1] = self.frames[:, 1:], self.sense(slice(None)) + noise
 
         error = np.square(self.travel() - self.command)

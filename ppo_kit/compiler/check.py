@@ -47,7 +47,7 @@ def as_vector(tensors: list[Tensor]) -> np.ndarray:
         device = next(x.device for x in tensors if not x.is_cpu)
         tensors = [x.to(device) for x in tensors]
     flat = torch._utils._flatten_dense_tensors(tensors)
-    return flat.to(torch.float32, copy=True).numpy(force=True)
+    return flat.to(torch.float32, copy=len(tensors) == 1).numpy(force=True)
 
 
 def first_difference(ours: Effects, theirs: Effects, tolerance: float, slack: Any = 0.0) -> str | None:

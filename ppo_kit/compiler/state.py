@@ -11,8 +11,12 @@ from torch import Tensor, nn
 TORCH_OWN = frozenset(vars(nn.Module()))
 
 
+def is_optimizer(argument: Any) -> bool:
+    return hasattr(argument, "param_groups")
+
+
 def is_holder(argument: Any) -> bool:
-    return isinstance(argument, nn.Module) or hasattr(argument, "param_groups") or dataclasses.is_dataclass(argument)
+    return isinstance(argument, nn.Module) or is_optimizer(argument) or dataclasses.is_dataclass(argument)
 
 
 class Slot(NamedTuple):
@@ -36,10 +40,12 @@ class State:
                 for prefix, module in holder.named_modules():
                     for entries in (module._parameters, module._buffers, vars(module)):
                         self.add(entries, prefix + "." * bool(prefix))
-            elif hasattr(holder, "param_groups"):
-                self.add_optimizer(holder)
-            else:
+            elif not is_optimizer(holder):
                 self.flags.append(vars(holder))
+        if any(map(is_optimizer, holders)):
+            held = (x for holder in holders if not dataclasses.is_dataclass(holder) for x in vars(holder).values())
+            members = (each for x in (*holders, *held) for each in (x if type(x) in (list, tuple) else [x]))
+            self.add_optimizers(list(dict.fromkeys(filter(is_optimizer, members))))
         found = [slot.get() for slot in self.slots]
         self.kinds = tuple(x if x is None else (x.shape, x.dtype, x.requires_grad) for x in found)
 
@@ -50,17 +56,21 @@ class State:
                 get, put = functools.partial(entries.get, key), functools.partial(entries.__setitem__, key)
                 self.slots.append(Slot(prefix + key, get, put))
 
-    def add_optimizer(self, optimizer: Any) -> None:
-        names = {id(slot.get()): slot.name for slot in self.slots}
-        self.dicts.append(optimizer.state)
-        self.flags += optimizer.param_groups
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            name = names.get(id(weight), "a weight")
-            if id(weight) not in names:
-                self.add({name: weight}, "")
+    def add_optimizers(self, optimizers: list[Any]) -> None:
+        """Those that are given, and those that the agent or another optimizer holds; and every weight's gradient."""
+        groups = {id(group): group for optimizer in optimizers for group in optimizer.param_groups}
+        self.flags += groups.values()
+        names = {x: slot.name for slot in self.slots if (x := slot.get()).is_leaf and x.requires_grad}
+        for weight in (weight for group in groups.values() for weight in group["params"] if weight not in names):
+            names[weight] = "a weight"
+            self.add({"a weight": weight}, "")
+        for weight, name in names.items():
             get, put = functools.partial(getattr, weight, "grad"), functools.partial(setattr, weight, "grad")
             self.slots.append(Slot(f"the gradient of {name}", get, put))
-            self.add(optimizer.state.get(weight, {}), f"{name}'s ")
+        for state in (optimizer.state for optimizer in optimizers if hasattr(optimizer, "state")):
+            self.dicts.append(state)
+            for weight, entries in state.items():
+                self.add(entries, f"{names.get(weight)}'s ")
 
     def values(self) -> list[Any]:
         return [x for flags in self.flags for key, x in flags.items() if key != "params"]

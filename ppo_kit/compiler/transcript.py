@@ -21,7 +21,7 @@ FORMULAS = {  # torch's name -> C, in the names of its arguments
     "neg": "-self",
     "reciprocal": "1 / self",
     "abs": "fabsf(self)",
-    "sgn": "(self > 0) - (self < 0)",
+    **dict.fromkeys(["sgn", "sign"], "(self > 0) - (self < 0)"),
     "addcmul": "self + value * tensor1 * tensor2",
     "lerp": "fabsf(weight) < .5f ? self + weight * (end - self) : end - (end - self) * (1 - weight)",
     "sqrt": "sqrtf(self)",

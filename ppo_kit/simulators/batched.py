@@ -54,7 +54,7 @@ class BatchedEnvs:
         self.obs = torch.from_numpy(obs.astype(np.float32))
         return dict(
             final_obs=self.obs if info["final_obs"] is obs else torch.from_numpy(info["final_obs"].astype(np.float32)),
-            rewards=torch.from_numpy(rewards.astype(np.float64)),
+            rewards=torch.from_numpy(rewards.astype(np.float64, copy=False)),
             terminated=torch.from_numpy(terminated),
             truncated=torch.from_numpy(truncated),
         )

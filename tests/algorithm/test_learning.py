@@ -52,7 +52,7 @@ def test_neighbouring_seeds_share_no_env(script, monkeypatch):
     monkeypatch.setattr(probes.Reach, "reset", spy)
     for seed in range(1, 6):
         script.train(seed=seed, num_envs=8, run_dir=f"run{seed}", eval_episodes=0)
-    assert len(firsts) == 40 + 1  # and the one that is tried before training
+    assert len(firsts) == 40 + 2  # and the two that are tried before training
 
 
 def test_one_seed_gives_one_result_however_often_it_is_evaluated(script):

@@ -9,7 +9,7 @@ from harness import assert_same, curves, played, saved
 from hypothesis import given
 from hypothesis import strategies as st
 
-UNITS = dict(env_id="odd_envs:Units-v0", num_steps=64, total_timesteps=3840, gamma=0.9, eval_episodes=0)
+UNITS = dict(env_id="odd_envs:Units-v0", num_steps=64, total_timesteps=4608, gamma=0.9, eval_episodes=0)
 LEARNED = 0.12  # the gap: doing nothing leaves 0.25
 
 

@@ -15,4 +15,4 @@ def assert_differ(ours, theirs):
 
 
 def slow_path_notes(capfd):
-    return [line for line in capfd.readouterr().err.splitlines() if "runs eager" in line or "torch's compiler" in line]
+    return [line for line in capfd.readouterr().err.splitlines() if "runs eager" in line or "which torch runs" in line]

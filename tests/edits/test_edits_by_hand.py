@@ -127,13 +127,31 @@ def test_a_changing_value_in_the_policy_is_obeyed_in_one_process_and_refused_wit
     ids=["hook", "no group"],
 )
 def test_hooks_on_gradients_and_weights_in_no_group_are_obeyed(follows, change):
-    follows(change, notes=2 * ("actor[:2]" in change[1]))
+    follows(change)
 
 
 def test_an_option_that_the_kit_s_adam_lacks_is_refused_and_the_advice_works(follows, fast, edit):
     change = '{"params": actor}', '{"params": actor, "maximize": True}'
     assert "one of torch.optim's" in edit(fast, change).refusal()
     follows("adamw", change)
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+def test_a_second_optimizer_that_the_first_holds_is_compiled_with_it(reference, fast, edit, capfd):
+    """torch's Muon works in bfloat16, so rounding is coarse."""
+    changes = (
+        ('{"params": actor}', '{"params": [x for x in actor if x is not agent.actor[0].weight]}'),
+        before("scale_rewards = RewardScaler", 8, "optimizer.muon = torch.optim.Muon([agent.actor[0].weight], 0.01)"),
+        in_the_loop("optimizer.muon.param_groups[0]['lr'] *= 0.5"),
+        before("for weight, old in before.items():", 4, "optimizer.muon.step()", "optimizer.muon.zero_grad()"),
+    )
+    expected = weights(edit(reference, *changes), "edited")
+    assert_same(weights(edit(fast, *changes), "fast", compile=True), expected, 1e-3)
+    assert "eager" not in capfd.readouterr().err
+
+
+def test_an_operation_that_has_no_c_is_named_and_the_rest_stays_compiled(follows):
+    follows(in_the_loss("loss = loss + mean.cumsum(0).sort(0).values[0].sum()"), notes=1)
 
 
 def test_an_optimizer_that_is_not_fused_steps_eager(follows):
@@ -252,7 +270,7 @@ LOSSES_THAT_A_TRACE_CAN_MISREAD = {
     ),
     "a branch on the data": (
         [],
-        ["if batch.returns.mean() > batch.values.mean():", f"    loss = loss + 9 * {PULL}"],
+        ["if batch.actions[0, 0] > 0:", f"    loss = loss + 9 * {PULL}"],
         [],
         1,
     ),

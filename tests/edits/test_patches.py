@@ -51,6 +51,15 @@ def test_a_patched_reference_learns_resumes_evaluates_and_exports(name, referenc
     assert resume_evaluate_and_export(script, capfd) > LEARNED
 
 
+@pytest.mark.parametrize("name", ["layer_norm", "categorical_critic", "muon", "beta_policy"])
+def test_a_usual_edit_learns_on_the_fast_path_and_as_the_reference_does(name, reference, fast, edit, capfd):
+    script, flags = edit(fast, name), dict(num_steps=32, update_epochs=4, learning_rate=0.003)
+    expected = weights(edit(reference, name), "reference", **flags, total_timesteps=384)
+    assert_same(weights(script, "short", **flags, compile=True, total_timesteps=384), expected, 1e-3)
+    assert script.train(**flags, compile=True, total_timesteps=6400)["eval"]["episodic_return"] > LEARNED
+    assert [line for line in slow_path_notes(capfd) if "but for _sample_dirichlet, which" not in line] == []
+
+
 @pytest.mark.parametrize("name", ALSO_FAST)
 def test_a_patched_fast_script_does_the_same_compiled_and_with_two_workers(name, reference, fast, edit, capfd):
     script, flags = edit(fast, name), dict(compile=True, num_workers=2)
@@ -128,7 +137,7 @@ def test_rnd_resumes_its_predictor_and_pays_more_for_what_is_new(reference, edit
     first = saved()["rnd"]
     script.train(total_timesteps=3232)
     assert_same(saved()["rnd"]["target.0.weight"], first["target.0.weight"])
-    assert saved()["rnd_optimizer"]["state"][0]["step"] == 202
+    assert saved()["rnd_optimizer"]["state"][0]["step"] == 2 * (101 + 1)  # and the rollout that primed
     losses = [value for _, value in curves()["losses/rnd_loss"]]
     assert losses[-1] < losses[0] / 2
     rnd, obs = script.RND(3, script.args()), torch.randn(8, 4, 3)

@@ -90,7 +90,7 @@ def test_actions_are_mapped_and_clipped_for_the_env_but_kept_raw_in_the_rollout(
     assert agent.to_env(torch.tensor([[-1.0, 0.5], [-9.0, 9.0]])).tolist() == [[2, 5], [2, 6]]
     assert script.rollout(args, envs, agent).actions.abs().max() > 2
     *_, agent = script.build(env_kwargs={"low": 0, "high": float("inf")})
-    assert agent.to_env(torch.tensor([[-9.0, 9.0]])).tolist() == [[0, 9]]
+    assert agent.to_env(torch.tensor([[-9.0, 9.0]])).tolist() == [[0, 10]]  # it starts one unit inside
 
 
 @pytest.mark.parametrize("kwargs", [{"mode": "SameStep"}, {"mode": "NextStep"}, None])

@@ -31,7 +31,7 @@ def test_a_free_object_before_the_robot_changes_nothing(tmp_path, ending, mirror
     scene = mujoco.MjModel.from_xml_string(kit.ROBOT.replace('<body name="base"', BALL).replace("</mujoco>", ending))
     answers = []
     for model in (ALONE, scene):
-        qpos = convert(tmp_path, kit.gmr(hop()), model, mirror=mirror).qpos
+        qpos = convert(tmp_path, kit.gmr(hop()), model, mirror=mirror, quaternions="xyzw").qpos
         scores = pose_error(model, qpos, [qpos[:1]], 30), distance_travelled(model, qpos)
         features = MujocoFeatures(model)(qpos[-1], np.ones(model.nv))
         answers.append((qpos[:, -10:].tolist(), scores, features.tolist(), find_problems(model, qpos, 30)))
@@ -93,7 +93,7 @@ def with_knee(angle):
 )
 def test_convert_takes_the_clips_that_the_trainer_takes(qpos, fps, refusal):
     Path("clip.pkl").write_bytes(kit.gmr(qpos, fps=fps))
-    command = ["convert", "clip.pkl", "clip.npz", "--env-id", "amp_kit:Humanoid3D-v0"]
+    command = ["convert", "clip.pkl", "clip.npz", "--env-id", "amp_kit:Humanoid3D-v0", "--quaternions", "xyzw"]
     if refusal:
         with pytest.raises(KitError, match=refusal):
             fit_qpos("clip", {"fps": fps, "qpos": qpos}, kit.MODEL, 1 / 30)

@@ -226,20 +226,20 @@ def test_robot_formats_go_by_joint_name_onto_any_model(tmp_path):
     np.testing.assert_allclose(convert(tmp_path, content, ROBOT, mapping={"tail": "Schwanz"}).qpos, hop(), atol=1e-9)
     still = convert(tmp_path, content, ROBOT, mapping={"tail": None})
     assert not still.qpos[:, 9].any() and "not used: Schwanz" in still.notes
-    mirrored = convert(tmp_path, kit.gmr(hop()), ROBOT, mirror=True).qpos
+    mirrored = convert(tmp_path, kit.gmr(hop()), ROBOT, mirror=True, quaternions="xyzw").qpos
     np.testing.assert_allclose(mirrored[:, 7:], hop()[:, [8, 7, 9]] * [-1, -1, 1])
 
 
 def test_unnamed_columns_must_fit_the_model_or_be_mapped(tmp_path):
     with pytest.raises(KitError, match="28 unnamed columns and the model 3"):
         convert(tmp_path, kit.gmr(), ROBOT)
-    result = convert(tmp_path, kit.gmr(), ROBOT, mapping={"a": 2, "b": 9, "tail": 0})
+    result = convert(tmp_path, kit.gmr(), ROBOT, mapping={"a": 2, "b": 9, "tail": 0}, quaternions="xyzw")
     np.testing.assert_allclose(result.qpos[:, 7:], limp()[:, [9, 16, 7]])
 
 
 def test_a_planar_robot_takes_the_root_on_its_slides(tmp_path):
     model = gym.make("Hopper-v5").unwrapped.model
-    qpos = convert(tmp_path, kit.gmr(hop()), model).qpos
+    qpos = convert(tmp_path, kit.gmr(hop()), model, joint_order="model", quaternions="xyzw").qpos
     positions, turns = kit.kinematics(qpos, model)
     np.testing.assert_allclose(positions["torso"], hop()[:, :3], atol=1e-9)
     np.testing.assert_allclose(turns["torso"][0], Rotation.from_rotvec([0, 0.2, 0]).as_matrix(), atol=1e-9)
@@ -261,7 +261,7 @@ def test_exponential_maps_become_hinge_angles_on_another_model(tmp_path):
 
 def test_degrees_are_named(tmp_path):
     with pytest.raises(KitError, match=r"a reaches.*degrees"):
-        convert(tmp_path, kit.gmr(hop(), dof_pos=np.degrees(hop()[:, 7:])), ROBOT)
+        convert(tmp_path, kit.gmr(hop(), dof_pos=np.degrees(hop()[:, 7:])), ROBOT, quaternions="xyzw")
 
 
 def test_options_that_do_not_apply_are_refused(tmp_path):

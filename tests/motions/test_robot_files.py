@@ -70,11 +70,12 @@ def test_unnamed_joints_in_isaac_lab_s_order_are_told_by_limits_or_by_bodies(tmp
         (crouch, kit.gmr(crouch, dof_pos=kit.in_isaac_order(crouch)), "joint limits"),
         (limp(), kit.mjlab(joint_pos=kit.in_isaac_order(limp())), "body positions"),
     ]:
-        result = convert(tmp_path, content, quaternions="xyzw" if qpos is crouch else None)
+        order = dict(quaternions="xyzw" if qpos is crouch else "wxyz")
+        result = convert(tmp_path, content, **order)
         assert reason in warnings_of(result) and "--joint-order isaac-lab" in warnings_of(result)
         np.testing.assert_allclose(result.qpos, qpos, atol=1e-6)
-        assert "joints'" not in warnings_of(convert(tmp_path, content, joint_order="isaac-lab"))
-        as_stored = convert(tmp_path, content, joint_order="model").qpos
+        assert "joints'" not in warnings_of(convert(tmp_path, content, joint_order="isaac-lab", **order))
+        as_stored = convert(tmp_path, content, joint_order="model", **order).qpos
         np.testing.assert_array_equal(as_stored[:, 7:], kit.in_isaac_order(qpos))
 
 
@@ -91,7 +92,7 @@ def test_joints_names_are_heeded_as_people_save_them(tmp_path):
 
     def table(header):
         np.savetxt(tmp_path / "table.txt", rows, header=header)
-        return convert(tmp_path, (tmp_path / "table.txt").read_bytes(), fps=kit.FPS)
+        return convert(tmp_path, (tmp_path / "table.txt").read_bytes(), fps=kit.FPS, quaternions="xyzw")
 
     pickled = convert(tmp_path, kit.gmr(dof_pos=rows[:, 7:], joint_names=columns[7:]))
     for result in (pickled, table(" ".join(columns)), table(" ".join(columns) + "\nin radians")):
@@ -110,7 +111,8 @@ def test_a_loop_is_repeated_only_if_its_ends_meet(tmp_path):
 def test_a_loop_s_seam_makes_no_jump(tmp_path):
     hop = kit.hop()
     hop[:, 7:] = np.linspace(0, 0.25, 20)[:, None]
-    qpos = convert(tmp_path, kit.gmr(hop, loop_mode=1), mujoco.MjModel.from_xml_string(kit.ROBOT)).qpos
+    model = mujoco.MjModel.from_xml_string(kit.ROBOT)
+    qpos = convert(tmp_path, kit.gmr(hop, loop_mode=1), model, quaternions="xyzw").qpos
     assert len(qpos) > 100 and np.abs(np.diff(qpos[:, 7:], axis=0)).max() < 0.02
     np.testing.assert_allclose(np.diff(qpos[:, 0]), 1 / 19)
 

@@ -120,7 +120,7 @@ def test_convert_finds_an_env_in_the_working_directory(folder):
     (folder / "hop.pkl").write_bytes(kit.gmr())
     (folder / "map.json").write_text('{"a": 1, "b": 2, "tail": null}')
     env = ["--env-id", "kit_own_robot:KitOwn-v0", "--env-kwargs", '{"xml": "./robot.xml"}']
-    main(["convert", "hop.pkl", "hop.npz", "--mapping", "map.json", *env])
+    main(["convert", "hop.pkl", "hop.npz", "--mapping", "map.json", "--quaternions", "xyzw", *env])
     assert list(np.load("hop.npz")["joint_names"]) == ["base", "a", "b", "tail"]
 
 

@@ -7,7 +7,7 @@ Run it only on a release: a test that fails on today's code is mended in today's
 
     SCRIPT/run/           a run that was killed an update after its last checkpoint
     SCRIPT/outputs.json   that checkpoint's evaluation and actions, and the tags and summary keys of a whole run
-    SCRIPT/weights.json   where the seeded runs of releases.py end, and where run/ ends when it is resumed
+    SCRIPT/weights.json   where the seeded runs of releases.py end; worth keeping while today's code is to reach them
     features.npz          the clip of those runs
     walk.npz              a short synthetic walk; walk_loaded.npz is what the trainer makes of it
     sweep/                a finished sweep, with the release's report
@@ -85,8 +85,6 @@ def record_script(name, release):
     write(
         folder / "outputs.json", {"checkpoint": {"eval": saved()["run"]["eval"], "actions": actions}, "logged": logged}
     )
-    script.main(["--run-dir", "run", "--total-timesteps", str(releases.RESUMED_TO * releases.BATCH)])
-    weights["resumed"] = releases.weights()
     shutil.rmtree("run")
     rounded = {case: {key: np.round(x, 6).tolist() for key, x in each.items()} for case, each in weights.items()}
     write(folder / "weights.json", rounded)

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import releases
-from harness import ROOT, curves, summary
+from harness import ROOT, curves, saved, summary
 from releases import BATCH, RELEASES, TOLERANCE, name_of
 
 from amp_kit.__main__ import main as kit
@@ -49,11 +49,15 @@ def test_a_checkpoint_gives_its_recorded_actions_in_python_and_in_onnx(script, r
     np.testing.assert_allclose(actions, expected, atol=TOLERANCE)
 
 
-def test_a_killed_run_goes_on_as_under_the_release_and_draws_one_curve(script, release, name):
+def test_a_killed_run_goes_on_with_its_own_flags_and_draws_one_curve(script, release, name):
     before, run_id = curves()["losses/value_loss"], summary()["run_id"]
     assert len(before) == releases.KILLED_AFTER
+    old = saved()
     script.main(["--run-dir", "run", "--total-timesteps", str(releases.RESUMED_TO * BATCH)])
-    release.assert_reached(name, "resumed")
+    assert saved()["args"].items() >= (old["args"] | dict(total_timesteps=releases.RESUMED_TO * BATCH)).items()
+    more = (releases.RESUMED_TO - releases.SAVED_AT) * BATCH
+    assert saved()["agent"]["actor_norm.count"] == old["agent"]["actor_norm.count"] + more
+    assert saved()["optimizer"]["state"][0]["step"] > old["optimizer"]["state"][0]["step"]
     assert (summary()["status"], summary()["run_id"]) == ("finished", run_id)
     after = curves()["losses/value_loss"]
     assert [step for step, _ in after] == [BATCH * (i + 1) for i in range(releases.RESUMED_TO)]

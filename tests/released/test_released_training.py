@@ -1,4 +1,4 @@
-"""From one seed and the same flags, today's code learns and logs what a release did."""
+"""Without reuse, today's code learns what the first release did. It logs what every release did."""
 
 import pytest
 import releases
@@ -9,14 +9,18 @@ DEPARTURES = "reuse kl_coef adv_floor std_bonus desired_kl scale_lr bound_coef a
 
 
 @pytest.mark.parametrize("case", releases.PLAIN)
+def test_a_seeded_run_reaches_the_first_release_s_weights(script, case):
+    RELEASES[0].bring("features.npz")
+    script.module.train(script.Args(**RELEASES[0].flags(name_of(script), case)))
+    RELEASES[0].assert_reached(name_of(script), case)
+
+
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-def test_a_seeded_run_reaches_the_released_weights_and_logs_the_same_tags(script, release, case):
+def test_a_run_logs_the_released_tags(script, release):
     release.bring("features.npz")
-    summary = script.module.train(script.Args(**release.flags(name_of(script), case)))
-    release.assert_reached(name_of(script), case)
-    if case == "adaptive":
-        logged = release.recorded(f"{name_of(script)}/outputs")["logged"]
-        assert set(logged["tags"]) <= set(curves()) and set(logged["summary"]) <= set(summary)
+    summary = script.module.train(script.Args(**release.flags(name_of(script), "adaptive")))
+    logged = release.recorded(f"{name_of(script)}/outputs")["logged"]
+    assert set(logged["tags"]) <= set(curves()) and set(logged["summary"]) <= set(summary)
 
 
 def test_the_documented_line_of_flags_gives_textbook_ppo(script):

@@ -100,12 +100,43 @@ def test_a_flag_that_the_hardware_cannot_serve_says_so(fast, monkeypatch, name):
 
 @compiles
 @pytest.mark.parametrize("activation", ["tanh", "relu", "elu", "silu", "rms-elu"])
-def test_the_script_s_own_functions_need_only_our_c(reference, fast, monkeypatch, activation):
-    monkeypatch.setattr("ppo_kit.compiler.torch_backend.build", None)
+def test_the_script_s_own_functions_need_only_our_c(reference, fast, activation, capfd):
     flags = dict(activation=activation, clip_vloss=True, ent_coef=0.01, actor_obs=("policy", "critic.time"))
     reference.train(**flags, num_steps=24)
     fast.train(**flags, num_steps=24, compile=True, run_dir="fast")
+    assert not re.search("eager|torch runs", capfd.readouterr().err)
     assert_same(saved("fast/latest.pt")["agent"], saved()["agent"], 1e-5)
+
+
+@pytest.mark.parametrize("flags", [{}, dict(mirror=True, disc_loss="bce", disc_frames=3)], ids=["plain", "mirror"])
+def test_amp_is_compiled_by_default_and_reaches_eager_s_weights(amp, flags, capfd, monkeypatch):
+    flags |= dict(num_envs=16, total_timesteps=2048, hidden_sizes=(32,), disc_hidden_sizes=(32, 16), eval_episodes=0)
+    names, build = set(), amp.kit.compiler.c_backend.build
+    monkeypatch.setattr(amp.kit.compiler.c_backend, "build", lambda *a: names.add(a[2]) or build(*a))
+    amp.module.train(amp.Args(**flags, run_dir="eager", compile=False, cuda=False))
+    assert not names
+    amp.module.train(amp.Args(**flags, run_dir="run", cuda=False))
+    assert names == {"sample", "policy", "value", "backward", "take_step", "discriminator_backward", "style_reward"}
+    assert not re.search("eager|torch runs", capfd.readouterr().err)
+    ours, theirs = saved(), saved("eager/latest.pt")
+    assert_same((ours["agent"], ours["motion_prior"]["net"]), (theirs["agent"], theirs["motion_prior"]["net"]), 2e-3)
+
+
+@pytest.mark.parametrize("fault", [None, "a value that changes", "rows that mix", "a buffer that it changes"])
+def test_a_pass_over_a_whole_batch_gives_eager_s_result(fast, fault):
+    def function(net, x):
+        net.calls += fault == "a buffer that it changes"
+        return (net(x) * factor - x.mean() * (fault == "rows that mix")).tanh()
+
+    net = torch.nn.Linear(16, 4)
+    net.calls = torch.tensor(0.0) if fault == "a buffer that it changes" else 0
+    compiled, twin = fast.kit.compiler.RowByRow(function), copy.deepcopy(net)
+    with torch.no_grad():
+        for i in range(5):
+            factor, x = i if fault == "a value that changes" else 1, torch.randn(64, 64, 16) + torch.rand(64, 1, 1)
+            assert_same(compiled(net, x), function(twin, x), 1e-5)
+            assert_same(compiled(net, x[:40]), function(twin, x[:40]), 1e-5)
+    assert compiled.is_eager == bool(fault) and net.calls == twin.calls
 
 
 def test_batched_tasks_train_as_gymnasium_s_do_and_say_so(fast, capsys, monkeypatch):
