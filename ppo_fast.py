@@ -340,10 +340,10 @@ class RunningNorm(nn.Module):
         rows = x.reshape(-1, len(self.mean)).double()
         count, mean = len(rows) * num_ranks(), over_ranks(rows.mean(0))  # each rank has equally many rows
         var = over_ranks((rows - mean).square().mean(0))
-        self.count += count
+        self.count.add_(count)
         share, delta = count / self.count.double(), mean - self.mean  # Chan's formula for merging two samples
         self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * delta.square())
-        self.mean += share * delta
+        self.mean.add_(share * delta)
         # What varies by rounding alone is measured against its own size. A zero has none, and is left out.
         size = torch.where(self.var.sqrt() > 2e-7 * self.mean.abs(), self.var.sqrt(), self.mean.abs())
         self.scale.copy_(torch.where(size > 1e-12, 1 / size, 0))
@@ -514,7 +514,7 @@ class Agent(nn.Module):
 
     def update_normalizers(self, obs: Tensor, keep_policy: bool = False) -> None:
         """New statistics move the policy, outside any KL. One that has been loaded is kept as it is."""
-        readers = [(self.actor[0].weight, self.actor[0].bias)] if keep_policy else []
+        readers: Any = [(self.actor[0].weight, self.actor[0].bias)] if keep_policy else []
         self.actor_norm.update(self.layout.select(obs, "actor"), readers)
         self.critic_norm.update(self.layout.select(obs, "critic"))
 
@@ -693,8 +693,9 @@ def backward(agent: Agent, optimizer: Any, batch: Batch, indices: Tensor, args: 
 def take_step(agent: Agent, optimizer: Any, args: Args) -> Tensor:
     """Clip and step, unless the gradient's norm, which it returns, is not finite."""
     grad_norm = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
-    optimizer.found_inf = (~grad_norm.isfinite()).float()  # a fused optimizer then skips, and no GPU is waited for
-    if optimizer.defaults.get("fused") or grad_norm.isfinite():
+    if is_fused := optimizer.defaults.get("fused"):  # it skips the step itself, and no GPU is waited for
+        optimizer.found_inf = (~grad_norm.isfinite()).float()
+    if is_fused or grad_norm.isfinite():
         scaled_step(agent, optimizer, args)
     return grad_norm
 
@@ -998,7 +999,8 @@ class Run:
             if path := starting_point(self.args):
                 self.load(path, is_own=path == self.folder / "latest.pt")
             require(self.last_move or not (self.folder / "best.pt").exists(), "Copy the run's best.pt to latest.pt.")
-            self.record = dict(first_step=self.global_step, script=Path(__file__).name) | self.record
+            self.record.setdefault("first_step", self.global_step)
+            self.record.setdefault("script", Path(__file__).name)
             self.record["device"] = str(self.parts["agent"].actor_norm.mean.device)
             self.started = time.perf_counter() - self.record["elapsed_s"]
             print(f"Run folder: {self.folder}\ndevice: {self.record['device']}")

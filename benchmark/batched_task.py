@@ -44,6 +44,9 @@ def observe(state: Tensor) -> Tensor:
 class SwingUp(VectorEnv):
     """Tensors in and out, all on `device`. `step` never waits for the device: it resets with a mask."""
 
+    state: Tensor
+    age: Tensor
+
     def __init__(self, num_envs: int = 1, device: str | torch.device | None = None) -> None:
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}
         self.num_envs = num_envs

@@ -10,6 +10,7 @@ from pathlib import Path
 from ppo_kit.cores import usable_cores
 
 PACKAGES = ["torch", "gymnasium", "mujoco", "stable-baselines3", "sbx-rl", "jax", "rsl-rl-lib", "rl-games", "envpool"]
+PACKAGES += ["rltools"]
 
 
 def cpu_info(key: str) -> str:

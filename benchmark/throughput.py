@@ -5,8 +5,7 @@
     python benchmark/throughput.py --workload ranks      # that task on one core, and on two one-core torchrun ranks
 
 Each peer tries its vector envs, thread counts and speed options, one change at a time, and keeps what is faster.
-`PEER_batched` is that peer on our batched_mujoco, `ppo_fast_gymnasium` adds --no-batch-envs, and `released` is
-ppo_fast.py as it was first released.
+`PEER_batched` is that peer on our batched_mujoco, and `ppo_fast_gymnasium` adds --no-batch-envs.
 """
 
 import argparse
@@ -25,16 +24,16 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmark.ceilings import ceiling, env_steps, physics_steps
 from benchmark.peers import MODULES, Settings, is_installed
 from benchmark.provenance import check_writable, cpu_info, publish
-from benchmark.watch import ROOT, Trace, TrainerFailed, exit_with, released_script, steady_rate, watch
+from benchmark.watch import ROOT, Trace, TrainerFailed, exit_with, steady_rate, watch
 from ppo_kit.cores import usable_cores
 from ppo_kit.sweep.tables import table
 
 TRAINERS = {
     "mujoco": [
-        *("ppo_continuous", "ppo_fast", "ppo_fast_gymnasium", "released", "sb3", "sbx", "rsl_rl"),
+        *("ppo_continuous", "ppo_fast", "ppo_fast_gymnasium", "sb3", "sbx", "rsl_rl", "rl_games", "rltools"),
         *("sb3_batched", "sbx_batched", "rsl_rl_batched", "env_alone", "physics_alone"),
     ],
-    "batched": ["ppo_fast", "rsl_rl", "released"],
+    "batched": ["ppo_fast", "rsl_rl"],
     "ranks": ["one_rank", "two_ranks"],
 }
 CEILINGS = {"env_alone": env_steps, "physics_alone": physics_steps}
@@ -52,7 +51,7 @@ class Row:
     problem: str = ""
 
 
-def script_command(script: str, settings: Settings) -> list[str]:
+def script_command(script: str, settings: Settings, tree: Path = ROOT) -> list[str]:
     flags = (
         f"--num-envs {settings.num_envs} --num-steps {settings.num_steps} --num-minibatches {settings.num_minibatches} "
         f"--update-epochs {settings.update_epochs} --hidden-sizes {' '.join(map(str, settings.hidden_sizes))} "
@@ -60,9 +59,8 @@ def script_command(script: str, settings: Settings) -> list[str]:
         "--eval-interval 0 --eval-episodes 0 --no-cuda --run-dir run"
     )
     flags += " --bf16" * settings.bf16 + ' --env-kwargs {"device":"cpu"}' * (settings.vector_env == "native")
-    flags += " --no-batch-envs" * (script == "ppo_fast_gymnasium")
-    flags += PLAIN_PPO * (script != "released")
-    path = released_script() if script == "released" else ROOT / f"{script.removesuffix('_gymnasium')}.py"
+    flags += " --no-batch-envs" * script.endswith("_gymnasium") + PLAIN_PPO
+    path = tree / f"{script.removesuffix('_gymnasium')}.py"
     return [sys.executable, str(path), "--env-id", settings.env_id, *flags.split()]
 
 
@@ -108,6 +106,10 @@ def options(settings: Settings) -> list[dict]:
         changes: list[dict] = [{"threads": threads}, {"threads": 1}, {"compile": True}]
         changes = changes if settings.peer in MODULES else [{}]
         return changes + [{"bf16": True}] * bool(native_bf16 and settings.peer in TRAINERS["batched"])
+    if settings.peer == "rltools":  # it steps single envs itself, and multiplies with MKL or with its own loops
+        return [{"algorithm": algorithm} for algorithm in ({}, {"enable_blas": False})] + [{"threads": min(2, threads)}]
+    if settings.peer == "rl_games":
+        return [{"vector_env": "envpool"}, {"threads": min(2, threads)}, {"compile": True}]
     if settings.peer.endswith("_batched"):
         return [{"vector_env": "batched"}, {"threads": min(2, threads)}]
     if settings.peer not in MODULES:
@@ -122,6 +124,7 @@ def describe(settings: Settings) -> str:
         words * (settings.peer.removesuffix("_batched") in MODULES)
         + ["compiled"] * settings.compile
         + ["bfloat16"] * settings.bf16
+        + ["no BLAS"] * ("enable_blas" in (settings.algorithm or {}))
     )
 
 

@@ -22,19 +22,18 @@ from ppo_kit.cores import start_on, usable_cores
 from ppo_kit.sweep.events import EVENT_FILES
 
 ROOT = Path(__file__).resolve().parents[1]
-RELEASE = "6cf99cf"
+RELEASE = "c3e5a18"  # the last one
 
 
 @functools.cache
-def released_script() -> Path:
-    """ppo_fast.py as it was at RELEASE, from this checkout's history."""
-    shown = subprocess.run(["git", "-C", ROOT, "show", f"{RELEASE}:ppo_fast.py"], capture_output=True)
-    if shown.returncode:
-        raise TrainerFailed(shown.stderr.decode())
-    path = Path(folder := tempfile.mkdtemp(), "ppo_fast.py")
-    atexit.register(shutil.rmtree, folder)
-    path.write_bytes(shown.stdout)
-    return path
+def released_tree() -> Path:
+    """The project as it was at RELEASE, from this checkout's history. A script there imports the packages beside it."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
+    if archive.returncode:
+        raise TrainerFailed(archive.stderr.decode())
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return Path(folder)
 
 
 class TrainerFailed(Exception):
@@ -46,7 +45,9 @@ class Trace:
     run_dir: Path
     updates: dict[int, float] = field(default_factory=dict)  # env steps -> seconds from the start of the process
     returns: dict[int, float] = field(default_factory=dict)  # env steps -> mean return of the episodes that ended
+    learning: list[float] = field(default_factory=list)  # our scripts' time/update
     peak_mb: float = 0.0  # of the largest process
+    total_mb: float = 0.0  # the sum of all processes' peaks, which counts shared pages again for each
 
 
 def steady_rate(updates: dict[int, float]) -> tuple[float, float]:
@@ -68,13 +69,13 @@ def peak_mb(process: psutil.Process) -> float:
     return 0.0
 
 
-def stop(process: subprocess.Popen[bytes]) -> float:
-    """End the process and its descendants, and return the peak memory of the largest."""
+def stop(process: subprocess.Popen[bytes]) -> list[float]:
+    """End the process and its descendants, and return the peak memory of each."""
     if process.poll() is not None:
-        return 0.0
+        return [0.0]
     parent = psutil.Process(process.pid)
     family = [parent, *parent.children(recursive=True)]
-    peak = max(map(peak_mb, family))
+    peaks = list(map(peak_mb, family))
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(3)
@@ -82,7 +83,7 @@ def stop(process: subprocess.Popen[bytes]) -> float:
         with contextlib.suppress(psutil.NoSuchProcess):
             member.kill()
     process.wait()
-    return peak
+    return peaks
 
 
 def watch(
@@ -105,6 +106,7 @@ def watch(
                     loader = LegacyEventFileLoader(str(path))
                 for event in loader.Load() if loader else []:
                     for value in event.summary.value:
+                        trace.learning += [value.simple_value] * (value.tag == "time/update")
                         if value.tag.startswith("charts/") and event.wall_time - started <= time_limit:
                             trace.updates.setdefault(event.step, event.wall_time - started)
                             if value.tag == "charts/episodic_return":
@@ -115,7 +117,8 @@ def watch(
                     log.seek(0)
                     raise TrainerFailed("\n".join(log.read().splitlines()[-15:]) or f"exit status {status}")
         finally:
-            trace.peak_mb = stop(process)
+            peaks = stop(process)
+            trace.peak_mb, trace.total_mb = max(peaks), sum(peaks)
 
 
 def exit_with(main: Callable[[], int]) -> None:

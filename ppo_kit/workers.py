@@ -149,7 +149,7 @@ class Workers:
 
     def reset(self, seed: int) -> None:
         self.share.reset(seed)
-        self.seed = seed  # the others get it with their next noise
+        self.seed: int | None = seed  # the others get it with their next noise
 
     def start(self, options: dict[str, bool], policy: Any) -> None:
         if (folder := str(Path(self.script.__file__).parent)) not in sys.path:

@@ -11,6 +11,7 @@ MODULES = {
     "sbx": ["sbx"],
     "rsl_rl": ["rsl_rl"],
     "rl_games": ["rl_games", "envpool"],
+    "rltools": ["rltools"],
 }
 
 

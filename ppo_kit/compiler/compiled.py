@@ -66,7 +66,10 @@ class Compiled:
     def passes(self) -> bool:
         """Whether this round's compiled calls did what eager would have. If not, the next round has a new trace."""
         if self.arguments and self.programs and (run := self.prepare()):
-            self.check(run)
+            if all(program.is_repeatable for program in self.programs.values()):
+                self.check(run)
+            else:
+                self.is_new = True  # so the next round's first call is checked instead
             self.is_proven = True
         difference, self.difference, self.state, self.arguments = self.difference, None, None, ()
         self.known = {}

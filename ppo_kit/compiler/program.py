@@ -25,7 +25,8 @@ class TensorFactors(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         name, key = function.__name__.removesuffix("_"), "alpha" if "alpha" in kwargs else "value"
         if name in ("add", "sub", "addcmul", "addcdiv") and isinstance(kwargs.get(key), Tensor) and len(args) > 1:
-            args = args[0], kwargs.pop(key) * args[1], *args[2:]
+            factor = kwargs.pop(key).expand_as(args[0])  # a scalar would take the other's precision, such as bfloat16
+            args = args[0], factor * args[1], *args[2:]
         return function(*args, **kwargs)
 
 
@@ -65,6 +66,7 @@ class Program:
 
         inputs = [*self.flags.values(), *(tensors[name] for name in used[len(self.flags) :])]
         self.run = build(self.flat, inputs, [i for i, name in enumerate(used) if name in written], self.trial)
+        self.is_repeatable = not {*self.emptied} & {*self.slots}  # not if it uses up a gradient, say
         self.bind(state)
         del self.arguments, self.data, self.before  # they are as large as a batch
 

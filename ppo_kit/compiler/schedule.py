@@ -62,7 +62,7 @@ def dependencies(operations: list[Operation]) -> list[dict[int, bool]]:
 
 def schedule(operations: list[Operation]) -> list[Phase]:
     """What is cut comes as late as it can, so that a network's forward pass is in one chain with its backward pass."""
-    earlier, phases = dependencies(operations), []
+    earlier, phases = dependencies(operations), list[int]()
     for before in earlier:
         phases.append(max((phases[j] + waits for j, waits in before.items()), default=0))
     latest: dict[int, int] = {}

@@ -86,6 +86,8 @@ def in_simpler_steps(name: str, given: dict[str, Any]) -> Any:
         return x.var(**along, correction=given["correction"]), x.mean(**along)
     if name == "linalg_vector_norm" and given["ord"] == 2 and given["dtype"] is None:
         return (x * x).sum(**along).sqrt()
+    if name == "nan_to_num" and given["nan"] is not None:
+        return x.masked_fill(x.isnan(), given["nan"]).nan_to_num(None, given["posinf"], given["neginf"])
     if name in ("clamp", "clamp_") and given["min"] is not None and given["max"] is not None:
         clamped = x.clamp_min(given["min"]).clamp_max(given["max"])
         return x.copy_(clamped) if name == "clamp_" else clamped

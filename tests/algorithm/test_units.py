@@ -9,8 +9,9 @@ from harness import assert_same, curves, played, saved
 from hypothesis import given
 from hypothesis import strategies as st
 
-UNITS = dict(env_id="odd_envs:Units-v0", num_steps=64, total_timesteps=4608, gamma=0.9, eval_episodes=0)
-LEARNED = 0.12  # the gap: doing nothing leaves 0.25
+UNITS = dict(env_id="odd_envs:Units-v0", num_steps=64, total_timesteps=3072, gamma=0.5, eval_episodes=0)
+UNITS |= dict(update_epochs=4)
+LEARNED = 0.1  # the gap: doing nothing leaves 0.25
 
 
 def gap(script, **kwargs):

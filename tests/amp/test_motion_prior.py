@@ -218,8 +218,11 @@ def test_a_discriminator_is_neither_dropped_nor_misread_in_silence(amp, referenc
 
 
 def test_the_least_squares_style_reward(amp):
-    assert amp.style_reward(torch.tensor([1.0, 0.0, -1.0, -5.0]), "least-squares").tolist() == [1, 0.75, 0, 0]
-    assert amp.style_reward(torch.tensor(0.0), "bce").item() == pytest.approx(math.log(2))
+    def reward(scores, loss):
+        return amp.style_reward(lambda x: x, lambda x: x, torch.tensor(scores).view(-1, 1, 1), amp.args(disc_loss=loss))
+
+    assert reward([1.0, 0.0, -1.0, -5.0], "least-squares").tolist() == [1, 0.75, 0, 0]
+    assert reward([0.0], "bce").item() == pytest.approx(math.log(2))
 
 
 def test_the_gradient_penalty_is_half_the_weight_times_the_squared_slope(amp):

@@ -126,7 +126,7 @@ def test_with_a_mirror_the_discriminator_takes_a_clip_s_image_for_the_clip(amp):
     for mirror in (None, Mirror(envs, args)):
         prior = amp.MotionPrior(motions, mirror, args, CPU)
         prior.learn(images)
-        styles[bool(mirror)] = amp.style_reward(prior.net(prior.inputs(images)), args.disc_loss).mean()
+        styles[bool(mirror)] = prior.score(images).mean()
     assert styles[False] < 0.2 and styles[True] > 0.65
 
 
@@ -215,13 +215,12 @@ def test_best_pt_is_the_evaluation_with_the_highest_score(amp, by_style, tag):
 
 def test_roughness_is_of_one_real_step_and_in_deviations(amp):
     args, envs, agent = amp.build()
-    rollout = amp.rollout(args, envs, agent)
-    assert amp.roughness(agent, rollout._replace(final_obs=rollout.obs)) == 0  # although the rows differ
+    rollout, steps = amp.rollout(args, envs, agent), torch.arange(32)
+    assert amp.roughness(agent, rollout._replace(final_obs=rollout.obs), steps) == 0  # although the rows differ
 
     def at(std):
         agent.set_std(std)
-        torch.manual_seed(0)
-        return amp.roughness(agent, rollout)
+        return amp.roughness(agent, rollout, steps)
 
     assert at(0.1).item() == pytest.approx(4 * at(0.2).item(), rel=1e-4)
     at(0.1).backward()

@@ -96,7 +96,7 @@ def test_workers_do_not_share_the_global_random_stream(fast, monkeypatch):
     monkeypatch.setattr(fast.kit.workers, "can_fork", lambda args: True)
     args = fast.args(num_workers=4, env_kwargs={"use_global_rng": True})
     with fast.start_envs(args) as (envs, _):
-        collect, _ = fast.speed_up(agent := fast.Agent(envs.layout, envs.action_space, args), args)
+        collect, *_ = fast.speed_up(agent := fast.Agent(envs.layout, envs.action_space, args), args)
         envs.reset(100)
         assert len(collect(agent, envs, fast.draw_noise(agent, 2, 4)).obs[0, :, 0].unique()) == 4
 
