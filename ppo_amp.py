@@ -170,7 +170,7 @@ def train(args: Args) -> dict[str, Any]:
         mirror = amp_kit("mirror").Mirror(envs, args).to(device) if args.mirror else None
         prior = MotionPrior(Motions(envs, args), mirror, args, device)
         agent = Agent(envs.layout, envs.action_space, args).to(device)
-        collect_rollout, make_batch, update = speed_up(prior, args)  # the functions below, compiled
+        collect_rollout, make_batch, with_mirror_images, update = speed_up(prior, args)  # the functions below, compiled
         optimizer = adam()(parameter_groups(agent), lr=args.learning_rate, eps=1e-5, fused=True)
         scale_rewards = RewardScaler(args.gamma, args.norm_reward).to(device)
         parts = dict(agent=agent, optimizer=optimizer, reward_scaler=scale_rewards, motion_prior=prior)  # saved
@@ -541,12 +541,14 @@ class RunningNorm(nn.Module):
         """x (T, N, D), with its median in place of each spike. What happens in one step of eight is no accident."""
         least = SPIKE * self.var.sqrt() * (self.count > 0)
         steps = x.reshape(len(x), -1, len(least)) if len(x) >= 4 else x.reshape(-1, 1, len(least))
-        if x.is_cpu and (steps.amax((0, 1)) - steps.amin((0, 1)) <= least).all():  # as nearly always
-            return x
-        median = steps.median(1).values.median(0).values
-        gaps = (steps - median).abs()
-        limit = least.maximum(SPIKE * gaps.amax(1).kthvalue(len(steps) - (len(steps) + 4) // 8, dim=0).values)
-        return torch.where((gaps > limit) & (limit > 0), median, steps).reshape(x.shape)
+        wide = steps.amax((0, 1)) - steps.amin((0, 1)) > least if x.is_cpu else slice(None)  # medians are slow
+        clean, steps, least = steps.clone(), steps[..., wide], least[wide]
+        if steps.numel():
+            median = steps.median(1).values.median(0).values
+            gaps = (steps - median).abs()
+            limit = least.maximum(SPIKE * gaps.amax(1).kthvalue(len(steps) - (len(steps) + 4) // 8, dim=0).values)
+            clean[..., wide] = torch.where((gaps > limit) & (limit > 0), median, steps)
+        return clean.reshape(x.shape)
 
     def merge(self, x: Tensor) -> None:
         rows = x.reshape(-1, len(self.mean)).double()
@@ -1036,15 +1038,16 @@ def scaled_step(agent: Agent, optimizer: Any, args: Args) -> None:
 # ------------------------------------------------------- Speed --------------------------------------------------------
 
 
-def speed_up(prior: MotionPrior, args: Args) -> tuple[Callable, Callable, Callable]:
+def speed_up(prior: MotionPrior, args: Args) -> tuple[Callable, ...]:
     """The kit compiles these functions, and checks them against eager at each update."""
     if not (kit and args.compile and kit.compiler.is_installed()):
-        return collect_rollout, make_batch, update
+        return collect_rollout, make_batch, with_mirror_images, update
     prior.fit = kit.compiler.checked(fit_discriminator, dict(backward=discriminator_backward))
     prior.reward = kit.compiler.RowByRow(style_reward)
     return (
         kit.workers.Collector(collect_rollout),
         kit.compiler.with_methods(make_batch, ["policy", "value"]),
+        kit.compiler.with_methods(with_mirror_images, ["policy"]),
         kit.compiler.checked(update, dict(backward=backward, take_step=take_step)),
     )
 

@@ -317,12 +317,14 @@ class RunningNorm(nn.Module):
         """x (T, N, D), with its median in place of each spike. What happens in one step of eight is no accident."""
         least = SPIKE * self.var.sqrt() * (self.count > 0)
         steps = x.reshape(len(x), -1, len(least)) if len(x) >= 4 else x.reshape(-1, 1, len(least))
-        if x.is_cpu and (steps.amax((0, 1)) - steps.amin((0, 1)) <= least).all():  # as nearly always
-            return x
-        median = steps.median(1).values.median(0).values
-        gaps = (steps - median).abs()
-        limit = least.maximum(SPIKE * gaps.amax(1).kthvalue(len(steps) - (len(steps) + 4) // 8, dim=0).values)
-        return torch.where((gaps > limit) & (limit > 0), median, steps).reshape(x.shape)
+        wide = steps.amax((0, 1)) - steps.amin((0, 1)) > least if x.is_cpu else slice(None)  # medians are slow
+        clean, steps, least = steps.clone(), steps[..., wide], least[wide]
+        if steps.numel():
+            median = steps.median(1).values.median(0).values
+            gaps = (steps - median).abs()
+            limit = least.maximum(SPIKE * gaps.amax(1).kthvalue(len(steps) - (len(steps) + 4) // 8, dim=0).values)
+            clean[..., wide] = torch.where((gaps > limit) & (limit > 0), median, steps)
+        return clean.reshape(x.shape)
 
     def merge(self, x: Tensor) -> None:
         rows = x.reshape(-1, len(self.mean)).double()

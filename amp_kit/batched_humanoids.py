@@ -9,6 +9,7 @@ from amp_kit import humanoid
 from amp_kit.bodies import Bodies, count_contacts
 from amp_kit.skeleton import FEET, HANDS
 from amp_kit.synthetic import walk_on
+from batched_mujoco.pairs import compile_with_pairs
 
 
 class Humanoids2D(Bodies):
@@ -27,7 +28,7 @@ class Humanoids2D(Bodies):
             humanoid.Humanoid2D(**filming).close()  # it refuses what it does not know
         spec = humanoid.build_spec(self.planar)
         count_contacts(spec, "floor", [spec.bodies[1].name, *FEET])
-        super().__init__(spec.compile(), num_envs, num_threads, max_episode_steps, humanoid.SUBSTEPS)
+        super().__init__(compile_with_pairs(spec), num_envs, num_threads, max_episode_steps, humanoid.SUBSTEPS)
         self.speed_range, self.speed = humanoid.command_range("speed", speed), np.zeros(num_envs)
         self.amp_names = humanoid.feature_names(self.model, self.planar)
         self.mirror = humanoid.mirror_of(self.model, self.planar)

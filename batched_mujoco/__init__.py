@@ -20,8 +20,13 @@ def supports(env_id: str, **env_kwargs: Any) -> bool:
     return _obstacle(env_id, env_kwargs) is None
 
 
-def make(env_id: str, num_envs: int, num_threads: int = 1, **env_kwargs: Any) -> BatchedEnv:
-    """`num_envs` copies of `gym.make(env_id, **env_kwargs)`, each reset within the step that ends its episode."""
+def make(
+    env_id: str, num_envs: int, num_threads: int = 1, fixed_contacts: bool = False, **env_kwargs: Any
+) -> BatchedEnv:
+    """`num_envs` copies of `gym.make(env_id, **env_kwargs)`, each reset within the step that ends its episode.
+
+    With `fixed_contacts` it plays the same episodes faster, but `set_parameters` must change pairs, and not geoms.
+    """
     if obstacle := _obstacle(env_id, env_kwargs):
         raise ValueError(f"{env_id} cannot be batched: {obstacle}.")
     spec = gym.spec(env_id)
@@ -31,7 +36,7 @@ def make(env_id: str, num_envs: int, num_threads: int = 1, **env_kwargs: Any) ->
         limit = spec.max_episode_steps
     elif limit == -1:  # gym.make's word for no time limit
         limit = None
-    env = TASKS[env_id](num_envs, num_threads, limit, **kwargs)
+    env = TASKS[env_id](num_envs, num_threads, limit, fixed_contacts, **kwargs)
     env.spec = dataclasses.replace(spec, max_episode_steps=limit, kwargs=kwargs)
     return env
 

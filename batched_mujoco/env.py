@@ -22,6 +22,8 @@ if sys.platform != "win32":
     # A fork must not collect its parent's garbage: freeing a batch joins threads that the fork lacks, and aborts it.
     os.register_at_fork(after_in_child=gc.freeze)
 
+CONTACT_FIELDS = ("friction", "margin", "gap", "solref", "solimp")  # which a listed pair has for itself
+
 
 class BatchedEnv(gym.vector.VectorEnv):
     """N copies of `model`, stepped by one call into MuJoCo. A task defines `start`, `advance` and `observe`.
@@ -88,6 +90,9 @@ class BatchedEnv(gym.vector.VectorEnv):
 
     def set_parameters(self, copies: Sequence[int] | None = None, **fields: Any) -> None:
         """Give `copies` (ascending; None for all) their own values of MjModel's fields, which last across resets."""
+        if self.model.npair and not self.model.geom_contype.any():
+            for name in (name for name in CONTACT_FIELDS if f"geom_{name}" in fields and f"pair_{name}" not in fields):
+                raise ValueError(f"This model's contacts are listed pairs, so set pair_{name}, not geom_{name}.")
         for name, values in fields.items():
             self.batch.expand(name)[slice(None) if copies is None else list(copies)] = values
         self.batch.set_const(copies)  # what MuJoCo derives from them, such as the masses of subtrees

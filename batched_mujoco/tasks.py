@@ -14,6 +14,7 @@ from numpy import inf, ndarray
 from numpy.random import Generator
 
 from batched_mujoco.env import BatchedEnv
+from batched_mujoco.pairs import compile_with_pairs
 
 Range = tuple[float, float]
 
@@ -44,13 +45,15 @@ class Task(BatchedEnv):
     num_envs: int
     num_threads: int
     max_episode_steps: int | None
+    fixed_contacts: bool = False
     _: KW_ONLY
     frame_skip: int = 5
 
     def __post_init__(self) -> None:
         import mujoco
 
-        model = mujoco.MjModel.from_xml_path(str(Path(gym.__file__).parent / "envs/mujoco/assets" / self.xml))
+        path = str(Path(gym.__file__).parent / "envs/mujoco/assets" / self.xml)
+        model = compile_with_pairs(path) if self.fixed_contacts else mujoco.MjModel.from_xml_path(path)
         if model.ntree == 1:  # one jointed body is one island: the search for more is wasted
             model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_ISLAND)
         super().__init__(model, self.num_envs, self.num_threads, self.max_episode_steps, self.frame_skip, self.outputs)

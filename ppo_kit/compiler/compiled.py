@@ -81,7 +81,8 @@ class Compiled:
         """The compiled form of the last call, or None where that is to run eager."""
         if self.is_eager or self.difference:
             return None
-        holders, leaves, kinds = [], [], list[Any]()
+        holders, leaves = [], []
+        kinds: list[Any] = []
         for x in self.arguments:
             if type(x) is Tensor:  # this runs at every step and minibatch, so the usual cases come first
                 leaves.append(x)

@@ -47,22 +47,39 @@ INLINE float sum_of(const float *x, Index n) {
     return sum;
 }
 
-// e^x - less = 2^n e^r - less. Below the least normal float, e^x is 0.
+// These clamp in integers, which takes one instruction. Floats take several, for the sake of NaN.
+typedef union { float f; int32_t bits; } Float;
+#define MOST(a, b) ((a) > (b) ? (a) : (b))
+
+INLINE float within(float x, float limit) {
+    Float y = {x}, size = {limit};
+    y.bits = LEAST(y.bits & INT32_MAX, size.bits) | (y.bits & INT32_MIN);
+    return y.f;
+}
+
+// Splits e^x into 2^n e^r. It gives 2^n, which is 0 below the least normal float, and leaves r in x.
+INLINE float take_twos(float *x) {
+    Float rounder = {12582912.f}, n = {*x * 1.44269504f + rounder.f};  // adding 1.5 * 2^23 rounds
+    n.bits = MOST(n.bits, rounder.bits - 127);
+    n.bits = LEAST(n.bits, rounder.bits + 127);
+    *x = *x - (n.f - rounder.f) * 0.693359375f + (n.f - rounder.f) * 2.12194440e-4f;
+    n.bits = (uint32_t)(n.bits + 127) << 23;
+    return n.f;
+}
+
 INLINE float exp_less(float x, float less) {
-    float y = x < -87.3f ? -87.3f : x > 88.8f ? 88.8f : x, whole = y > 88 ? 88 : y;
-    float shifted = whole * 1.44269504f + 12582912.f, n = shifted - 12582912.f;  // adding 1.5 * 2^23 rounds
-    float r = y - n * 0.693359375f + n * 2.12194440e-4f;
-    float p = r + r * r * (.5f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f))))));
-    union { float f; uint32_t bits; } two_to_n = {shifted};
-    two_to_n.bits = (two_to_n.bits + 127) << 23;
-    return x < -87.3f ? 0 - less : two_to_n.f * p + (two_to_n.f - less);
+    float r = within(x, 89), twos = take_twos(&r), r2 = r * r;
+    float late = 1 / 24.f + r * (1 / 120.f) + r2 * (1 / 720.f + r * (1 / 5040.f));
+    float p = r + r2 * (.5f + r * (1 / 6.f)) + r2 * r2 * late;
+    return x != x ? x : twos * p + (twos - less);
 }
 
 INLINE float logistic(float x) { return 1 / (1 + exp_less(-x, 0)); }
 
+// (e^2x - 1) / (e^2x + 1), where e^r is its Pade approximant (even + odd) / (even - odd): one division serves both.
 INLINE float hyperbolic(float x) {
-    float e = exp_less(2 * (x > 20 ? 20 : x), 1);
-    return e / (e + 2);
+    float r = 2 * within(x, 10), twos = take_twos(&r), even = 120 + 12 * r * r, odd = r * (60 + r * r);
+    return x != x ? x : ((twos - 1) * even + (twos + 1) * odd) / ((twos + 1) * even + (twos - 1) * odd);
 }
 
 INLINE float power(float x, float y) {

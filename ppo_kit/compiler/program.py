@@ -99,7 +99,8 @@ class Program:
         results, self.result_spec = tree_flatten(result)
         if not all(isinstance(x, Tensor) for x in results):
             raise Untraceable("it returns something that is no tensor")
-        self.is_tuple = type(result) is tuple and len(result) == len(results)  # these two are quick to build again
+        self.is_tuple = type(result) is tuple and len(result) == len(results)  # these three are quick to build again
+        self.is_one = isinstance(result, Tensor)
         self.keys = list(result) if type(result) is dict and len(result) == len(results) else None
         found = [slot.get() for slot in self.state.slots]
         replaced = [i for i, x in enumerate(found) if x is not self.before.found[i]]
@@ -136,6 +137,8 @@ class Program:
             slots[i].put(None)
         if self.is_tuple:
             return tuple(outputs[:count])
+        if self.is_one:
+            return outputs[0]
         if self.keys:
             return dict(zip(self.keys, outputs, strict=False))
         return tree_unflatten(outputs[:count], self.result_spec)

@@ -4,29 +4,42 @@ import contextlib
 import ctypes
 import json
 import math
+import pickle
 import sys
+import warnings
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
 import batched_mujoco
 from ppo_kit import registry
+from ppo_kit.env_state import layers
 from ppo_kit.errors import KitError
 
 
 def can_serve(script: Any, args: Any) -> bool:
     """Whether it has the very task that the script builds from these flags, whatever an edit to `make_envs` adds."""
-    spec, kwargs = registry.find_spec(args.env_id), json.loads(args.env_kwargs)
+    kwargs = json.loads(args.env_kwargs)
+    registry.find_spec(args.env_id)
     if not batched_mujoco.supports(args.env_id, **kwargs):
         return False
-    without_limit = {key: x for key, x in kwargs.items() if key != "max_episode_steps"}
-    with script.own_envs(args, 1) as envs:
-        built = envs.envs[0].spec
-    limit = kwargs.get("max_episode_steps", spec.max_episode_steps)
-    is_stock = built and not built.additional_wrappers and built.kwargs == spec.kwargs | without_limit
-    return bool(is_stock) and (built.max_episode_steps or -1) == (limit or -1)
+    with script.own_envs(args, 2) as envs, warnings.catch_warnings(action="ignore"):
+        with registry.make(args.env_id, disable_env_checker=True, **kwargs) as stock:
+            return type(envs) is script.Envs and all(describe(env) == describe(stock) for env in envs.envs)
+
+
+def describe(env: Any) -> list[Any]:
+    """The class and the plain attributes of the env and of each wrapper, and the model."""
+    found: list[Any] = [pickle.dumps(getattr(env.unwrapped, "model", None))]
+    for layer in layers([env]):
+        plain = {
+            name: x for name, x in vars(layer).items() if isinstance(x, int | float | tuple | np.ndarray | gym.Space)
+        }
+        found += [type(layer), list(vars(layer)), repr(plain)]
+    return found
 
 
 def stop_profiler() -> None:
@@ -70,5 +83,5 @@ class BatchedEnvs:
 
 def make(script: Any, args: Any, num_envs: int, extra: dict[str, Any]) -> BatchedEnvs:
     registry.find_spec(args.env_id)
-    env = batched_mujoco.make(args.env_id, num_envs, **json.loads(args.env_kwargs))
+    env = batched_mujoco.make(args.env_id, num_envs, fixed_contacts=True, **json.loads(args.env_kwargs))
     return BatchedEnvs(env, script.Layout(env.single_observation_space, args))

@@ -17,12 +17,12 @@ pytest.importorskip("mujoco.batch")
 every_task = pytest.mark.parametrize("env_id", TASKS)
 
 
-def both_forms(env_id, num_envs=2, **kwargs):
+def both_forms(env_id, num_envs=2, fixed_contacts=False, **kwargs):
     theirs = gym.vector.SyncVectorEnv(
         [lambda: gym.make(env_id, disable_env_checker=True, **kwargs)] * num_envs,
         autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
     )
-    return batched_mujoco.make(env_id, num_envs, **kwargs), theirs
+    return batched_mujoco.make(env_id, num_envs, fixed_contacts=fixed_contacts, **kwargs), theirs
 
 
 def assert_close(ours, theirs):
@@ -54,8 +54,9 @@ def play_alike(ours, theirs, steps):
 
 
 @every_task
-def test_whole_episodes_and_the_starts_after_them_are_gymnasiums(env_id):
-    ours, theirs = both_forms(env_id, num_envs=1)
+@pytest.mark.parametrize("fixed_contacts", [False, True])
+def test_whole_episodes_and_the_starts_after_them_are_gymnasiums(env_id, fixed_contacts):
+    ours, theirs = both_forms(env_id, 1, fixed_contacts)
     ending_late = env_id in ("HalfCheetah-v5", "Swimmer-v5", "HumanoidStandup-v5")
     *_, terminated, truncated = play_alike(ours, theirs, steps=1005 if ending_late else 205)
     assert (terminated | truncated).any()
@@ -197,3 +198,8 @@ def test_a_mujoco_without_batch_supports_nothing(monkeypatch):
     assert not batched_mujoco.supports("Hopper-v5")
     with pytest.raises(ValueError, match="MuJoCo 3.17"):
         batched_mujoco.make("Hopper-v5", 2)
+
+
+def test_fixed_contacts_refuse_a_friction_that_they_would_ignore():
+    with pytest.raises(ValueError, match="pair_friction"):
+        batched_mujoco.make("Ant-v5", 1, fixed_contacts=True).set_parameters(geom_friction=0.1)
