@@ -11,12 +11,13 @@ from ppo_kit.compiler.transcript import REDUCTIONS, Operation, View
 
 LEAST_ROWS = 32
 LEAST_WORK = 2**13  # in elementwise operations; less is cut only to stay with the rows that it reads
-STEP = 128  # rows that go through a chain at a time, which stay in a core's cache
+PIECE = 128  # rows, at least, of the many that a large minibatch has
+STEP = 258  # rows that go through a chain at a time, which stay in a core's cache
 MOST_PIECES = 32
 
 
 def pieces(rows: int) -> int:
-    return min(max(rows // STEP, 2), MOST_PIECES) if rows else 1
+    return min(max(rows // PIECE, 2), MOST_PIECES) if rows else 1
 
 
 def work(operation: Operation) -> int:

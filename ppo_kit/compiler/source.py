@@ -1,6 +1,7 @@
 """Puts the loops of a schedule together into one file of C, and gives each buffer its place in memory."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -63,7 +64,7 @@ class Source:
             ours = buffers_of(group) & own.keys()
             local = {buffer for buffer in ours if uses[buffer] == ways[buffer] == 1 and group[0].kind == "each"}
             for buffer in sorted(ours - local - scratch.places.keys()):
-                offset = scratch.take(buffer, own[buffer] * (min(rows, STEP) or 1))
+                offset = scratch.take(buffer, own[buffer] * (min(math.ceil(rows / pieces(rows)), STEP) or 1))
                 pointers[buffer] = f"AT(scratch, {offset} - first * {own[buffer]})"
             if group[0].kind in ("mm", "outer"):
                 lines.append(kernels.product(group[0], pointers))
