@@ -22,7 +22,6 @@ HALF_POLE = 0.5  # from the hinge to the centre of a uniform rod
 MAX_FORCE = 10.0
 HALF_RAIL = 3.0
 DT = 0.02
-EPISODE_STEPS = 500
 
 
 def advance(state: Tensor, force: Tensor) -> Tensor:
@@ -44,6 +43,7 @@ def observe(state: Tensor) -> Tensor:
 class SwingUp(VectorEnv):
     """Tensors in and out, all on `device`. `step` never waits for the device: it resets with a mask."""
 
+    episode_steps = 500
     state: Tensor
     age: Tensor
 
@@ -79,7 +79,7 @@ class SwingUp(VectorEnv):
         final_obs = observe(state)
         x, cos, _, _, spin = final_obs.T
         reward = (1 + cos) / 2 * (0.5 + 0.5 / (1 + x.square())) * (0.5 + 0.5 / (1 + 0.1 * spin.square()))
-        terminated, truncated = x.abs() > HALF_RAIL, age >= EPISODE_STEPS
+        terminated, truncated = x.abs() > HALF_RAIL, age >= self.episode_steps
         done = terminated | truncated
         self.state, self.age = torch.where(done, self.first_states(), state), age.masked_fill(done, 0)
         return observe(self.state), reward, terminated, truncated, {"final_obs": final_obs, "_final_obs": done}

@@ -1,9 +1,9 @@
 """Check ppo_fast.py on a GPU against the CPU, then time it eager, compiled, as CUDA graphs, and with the
-whole rollout in one.
+whole rollout in one. Then train, resume, evaluate and export with every script and example edit.
 
     python benchmark/cuda_check.py
 
-It needs neither MuJoCo nor anything newer than torch 2.7. `--device cpu` tries the check itself, without graphs.
+It needs `patch`, but no MuJoCo. `--device cpu` tries the check itself, without graphs.
 """
 
 import argparse
@@ -25,6 +25,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import ppo_fast as ppo
+from benchmark import cuda_runs
 from ppo_kit.sweep.tables import table
 
 MODES = {"eager": (False, False), "compiled": (True, False), "graphs": (True, True), "rollout": (True, True)}
@@ -63,7 +64,7 @@ def check(device: str, mode: str) -> dict[str, bool]:
     with ppo.start_envs(args) as (envs, _):
         cpu_agent = ppo.Agent(envs.layout, envs.action_space, plain)
         agent = copy.deepcopy(cpu_agent).to(device)
-        collector, update = ppo.speed_up(agent, args)
+        collector, _, update = ppo.speed_up(agent, args)
         collect = functools.partial(collector, agent, envs)
         cpu_optimizer = torch.optim.Adam(ppo.parameter_groups(cpu_agent), args.learning_rate, eps=1e-5, fused=True)
         optimizer = ppo.kit.adam.Adam(ppo.parameter_groups(agent), lr=args.learning_rate, eps=1e-5)
@@ -113,20 +114,25 @@ def steps_per_second(device: str, mode: str, num_envs: int, updates: int) -> flo
     return (last.step - first.step) / (last.wall_time - first.wall_time)
 
 
+def outcome(name: str, device: str) -> str:
+    try:
+        cuda_runs.run(name, device)
+    except (Exception, SystemExit) as error:
+        return f"FAILED: {error}"
+    return "ok"
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--modes", nargs="+", choices=MODES, help="default: all that the device has")
+    parser.add_argument("--runs", nargs="*", choices=cuda_runs.RUNS, default=cuda_runs.RUNS, help="default: all")
     parser.add_argument("--num-envs", type=int, default=4096, help="for the timing (default: 4096)")
     parser.add_argument("--updates", type=int, default=50, help="timed updates in each mode (default: 50)")
     args = parser.parse_args(argv)
     modes = args.modes or list(MODES)[: None if args.device == "cuda" else 2]
-    if (
-        args.device == "cuda"
-        and not torch.cuda.is_available()
-        or args.device == "cpu"
-        and {"graphs", "rollout"} & set(modes)
-    ):
+    needs_gpu = args.device == "cuda" or {"graphs", "rollout"} & set(modes)
+    if needs_gpu and not (args.device == "cuda" and torch.cuda.is_available()):
         parser.error("this needs a GPU. `--device cpu` tries the check itself, without graphs")
     if args.updates < 1 or args.num_envs < 1:
         parser.error("--updates and --num-envs must be 1 or more")
@@ -134,13 +140,17 @@ def main(argv: list[str] | None = None) -> int:
         warnings.filterwarnings("error", ".*is off")  # falling back would pass the checks and prove nothing
         checks = [check(args.device, mode) for mode in modes]
         rates = [steps_per_second(args.device, mode, args.num_envs, args.updates) for mode in modes]
+        outcomes = {name: outcome(name, args.device) for name in args.runs}
     if fallbacks := [line for line in notes.getvalue().splitlines() if "eager" in line or "is off" in line]:
         print(*fallbacks, sep="\n")
     rows = [[name, *("ok" if each[name] else "FAILED" for each in checks)] for name in checks[0]]
     rows.append(["steps/s", *(f"{rate:,.0f} ({rate / rates[0]:.1f}x)" for rate in rates)])
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else "CPU"
     print(table([f"{hardware}, torch {torch.__version__}", *modes], rows))
-    return int(bool(fallbacks) or not all(all(each.values()) for each in checks))
+    if outcomes:
+        print("", table(["Trains, resumes, evaluates and exports", ""], list(map(list, outcomes.items()))), sep="\n")
+    is_sound = all(all(each.values()) for each in checks) and all(each == "ok" for each in outcomes.values())
+    return int(bool(fallbacks) or not is_sound)
 
 
 if __name__ == "__main__":

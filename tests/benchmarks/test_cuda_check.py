@@ -3,7 +3,7 @@
 import ppo_fast
 from benchmark import cuda_check
 
-QUICK = "--device cpu --modes compiled --num-envs 8 --updates 2".split()
+QUICK = "--device cpu --modes compiled --num-envs 8 --updates 2 --runs".split()
 
 
 def test_the_check_passes_a_sound_trainer_and_fails_one_that_ignores_the_learning_rate(capsys, monkeypatch):
