@@ -107,7 +107,7 @@ def options(settings: Settings) -> list[dict]:
         changes = changes if settings.peer in MODULES else [{}]
         return changes + [{"bf16": True}] * bool(native_bf16 and settings.peer in TRAINERS["batched"])
     if settings.peer == "rltools":  # it steps single envs itself, and multiplies with MKL or with its own loops
-        return [{"algorithm": algorithm} for algorithm in ({}, {"enable_blas": False})] + [{"threads": min(2, threads)}]
+        return [{}, {"threads": min(2, threads)}, {"algorithm": {"enable_blas": False}}]
     if settings.peer == "rl_games":
         return [{"vector_env": "envpool"}, {"threads": min(2, threads)}, {"compile": True}]
     if settings.peer.endswith("_batched"):

@@ -53,7 +53,7 @@ PEERS = {
     "sb3": ZOO,
     "sbx": replace(ZOO, peer="sbx"),
     "rsl_rl": RSL_RL,
-    "rl_games": Settings("rl_games", ENV_ID, num_envs=64),
+    "rl_games": Settings("rl_games", ENV_ID, num_envs=64, own_config=True),
 }
 SOURCES = {
     "ppo_fast": "defaults, `--target-kl 0.02`",

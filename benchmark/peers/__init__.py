@@ -17,7 +17,7 @@ MODULES = {
 
 @dataclass(frozen=True)
 class Settings:
-    """One peer's run. The defaults are the fixed workload; rl_games brings a configuration of its own."""
+    """One peer's run. The defaults are the fixed workload."""
 
     peer: str
     env_id: str
@@ -31,6 +31,7 @@ class Settings:
     activation: str = "tanh"
     init_std: float = 1.0
     algorithm: dict | None = None  # further arguments of the peer's PPO class, under its own names
+    own_config: bool = False  # rl_games: take the work from the configuration that it ships, but for the envs' number
     # How to do it
     threads: int = 1
     vector_env: str = "sync"  # sync, subprocess, envpool, batched or native

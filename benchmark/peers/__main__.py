@@ -5,12 +5,12 @@ import os
 import sys
 from importlib import import_module
 
-import torch
-
 from benchmark.peers import Settings
 
 settings = Settings(**json.loads(sys.argv[1]))
-torch.set_num_threads(settings.threads)
+if settings.peer != "rltools":
+    import_module("torch").set_num_threads(settings.threads)
+os.environ["MKL_NUM_THREADS"] = str(settings.threads)
 os.environ["NPROC"] = str(settings.threads)  # the size of XLA's thread pool
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["SB3_LOGDIR"] = "."  # else it leaves a folder in the system's temporary directory

@@ -29,6 +29,16 @@ def train(settings: Settings) -> None:
         "num_actors": settings.num_envs,
         "env_config": {"env_name": settings.env_id, "env_type": "gymnasium", "seed": 1000 * settings.seed},
     }
+    if not settings.own_config:
+        network = document["params"]["network"]
+        network["separate"] = True
+        network["mlp"] |= {"units": list(settings.hidden_sizes), "activation": settings.activation}
+        document["params"]["config"] |= {
+            "horizon_length": settings.num_steps,
+            "minibatch_size": settings.num_envs * settings.num_steps // settings.num_minibatches,
+            "mini_epochs": settings.update_epochs,
+            "max_epochs": 10**9,
+        }
     runner = Runner(Observer())
     runner.load(document)
     runner.run({"train": True})

@@ -56,6 +56,7 @@ def make_envs(settings: Settings) -> VecEnv:
 def train(settings: Settings) -> None:
     algorithm = settings.algorithm or {}
     envs = VecNormalize(VecMonitor(make_envs(settings)), gamma=algorithm.get("gamma", 0.99))  # forks before JAX starts
+    ppo: Any
     if settings.peer == "sbx":
         import flax.linen
         import sbx

@@ -5,7 +5,7 @@ import pytest
 
 psutil = pytest.importorskip("psutil")
 
-from benchmark import throughput, time_to_policy  # noqa: E402
+from benchmark import side_by_side, throughput, time_to_policy  # noqa: E402
 from benchmark.ceilings import env_steps, physics_steps  # noqa: E402
 from benchmark.peers import Settings  # noqa: E402
 from benchmark.peers.progress import Progress  # noqa: E402
@@ -94,3 +94,13 @@ def test_bad_input_is_named_before_any_measurement(flags, message, capsys):
     with pytest.raises(SystemExit) as stop:
         throughput.main(flags.split())
     assert message in str(stop.value) + capsys.readouterr().err
+
+
+def test_both_releases_are_measured_in_turns(monkeypatch, capsys):
+    trees, readings = [], iter([10, 30, 12, 20, 11, 22])
+    monkeypatch.setattr(side_by_side, "released_tree", lambda: "released")
+    measures = {"A rate": lambda tree: trees.append(tree) or next(readings), "Another": None}
+    monkeypatch.setattr(side_by_side, "measures", lambda *_: measures)
+    assert side_by_side.main(["--only", "rate", "--repeats", "3"]) == 0
+    assert trees == ["released", side_by_side.ROOT] * 3
+    assert "| A rate | 11 (10 to 12) | 22 (20 to 30) | 2.00x |" in " ".join(capsys.readouterr().out.split())

@@ -41,9 +41,10 @@ def follows(reference, fast, edit, capfd):
     """Asserts that changes have an effect, and the same in both scripts. Gives the weights of the fast one."""
 
     def follows(*changes, notes=0):
-        expected = weights(edit(reference, *changes), "edited")
-        assert_differ(expected, weights(reference, "unedited"))
-        assert_same(found := weights(edit(fast, *changes), "fast", compile=True), expected, 1e-4)
+        flags = dict(clip_coef=10.0)  # else rounding now and then puts a sample on the clip's other side
+        expected = weights(edit(reference, *changes), "edited", **flags)
+        assert_differ(expected, weights(reference, "unedited", **flags))
+        assert_same(found := weights(edit(fast, *changes), "fast", compile=True, **flags), expected, 1e-4)
         assert len(slow_path_notes(capfd)) == notes
         return found
 
@@ -282,3 +283,23 @@ LOSSES_THAT_A_TRACE_CAN_MISREAD = {
 def test_a_loss_that_a_trace_can_misread_gives_eager_s_weights(follows, name):
     top, loss, loop, notes = LOSSES_THAT_A_TRACE_CAN_MISREAD[name]
     follows(in_the_script(*top), in_the_loss(*loss), in_the_loop(*loop), notes=notes)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "pass",
+        "envs[-1].unwrapped.model.body_mass[1] *= 2",
+        "envs[0].unwrapped._ctrl_cost_weight = 0.0",
+        "envs = [gym.wrappers.TransformReward(env, abs) for env in envs]",
+    ],
+)
+def test_the_batched_task_stands_in_only_for_the_env_that_the_script_builds(fast, edit, capfd, change):
+    edit(fast, before("return Envs(envs, Layout(", 4, change)).train(env_id="Hopper-v5", eval_episodes=0)
+    assert ("Training on batched_mujoco's" in capfd.readouterr().out) == (change == "pass")
+
+
+def test_an_adam_that_is_not_fused_learns_as_the_fused_one(fast, edit):
+    plain = "optimizer = torch.optim.Adam(parameter_groups(agent), args.learning_rate, eps=1e-5)"
+    found = weights(edit(fast, before("scale_rewards = RewardScaler", 8, plain)), "edited", compile=True)
+    assert_same(found, weights(fast, "unedited"), 1e-4)
