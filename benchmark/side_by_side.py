@@ -3,14 +3,18 @@
     python benchmark/side_by_side.py --repeats 3 --g1-clip walk.npz
 
 The fixed workload is throughput.py's. The G1's row needs the `g1` extra and a clip that `amp_kit convert` has written.
+
+On shared cores, a neighbour slows a run by up to a third for seconds on end, and never speeds it up. So a reading is
+the time within which the quickest fifth of a run's updates end, and the best of the repeats counts, on either side.
 """
 
 import argparse
 import functools
-import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
+
+import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -25,30 +29,32 @@ from ppo_kit.sweep.tables import table
 ENDLESS = f"--total-timesteps {10**10} --eval-interval 0 --no-cuda --run-dir run".split()
 G1_FLAGS = "--init-std 0.18 --gamma 0.985 --desired-kl 0.1 --std-bonus 0.2 --mirror --style-weight 0.55".split()
 
-Measure = Callable[[Path], float]  # of the project in this folder
-
-
-def follow(command: list[str], seconds: float, cores: list[int] | None = None) -> Trace:
-    return watch(command, lambda trace: steady_rate(trace.updates)[1] >= seconds, TIME_LIMIT, cores)
+Measure = Callable[[Path], tuple[float, float]]  # for the project in this folder: a rate, and one to divide it by
 
 
 def measures(seconds: float, g1_clip: Path | None) -> dict[str, Measure]:
+    def follow(command: list[str], cores: list[int] | None = None) -> Trace:
+        return watch(command, lambda trace: steady_rate(trace.updates)[1] >= seconds, TIME_LIMIT, cores)
+
+    def steps_per_second(command: list[str]) -> float:
+        steps, times = np.diff(list(follow(command).updates.items())[3:], axis=0).T  # the first reuse fewer rollouts
+        return np.quantile(steps / times, 0.8)
+
     def command(tree: Path, script: str, *flags: str) -> list[str]:
         return [sys.executable, str(tree / script), *flags, *ENDLESS]
 
     def rate(script: str, *flags: str) -> Measure:
-        return lambda tree: steady_rate(follow(command(tree, script, *flags), seconds).updates)[0]
+        return lambda tree: (steps_per_second(command(tree, script, *flags)), 1)
 
-    def fixed(tree: Path, script: str = "ppo_fast", env_id: str = "HalfCheetah-v5") -> float:
-        return steady_rate(follow(script_command(script, Settings("", env_id), tree), seconds).updates)[0]
+    def fixed(tree: Path, script: str = "ppo_fast", env_id: str = "HalfCheetah-v5") -> tuple[float, float]:
+        return steps_per_second(script_command(script, Settings("", env_id), tree)), 1
 
-    def share_of_physics(tree: Path, env_id: str) -> float:
-        return 100 * fixed(tree, env_id=env_id) / ceiling(physics_steps, env_id, Settings.num_envs, seconds / 2)
+    def share_of_physics(tree: Path, env_id: str) -> tuple[float, float]:
+        return 100 * fixed(tree, env_id=env_id)[0], ceiling(physics_steps, env_id, Settings.num_envs, 1)
 
-    def gain_of_a_core(tree: Path) -> float:
-        traces = [follow(command(tree, "ppo_fast.py"), seconds / 2, usable_cores()[:count]) for count in (1, 2)]
-        one, two = (statistics.median(trace.learning) for trace in traces)
-        return one / two
+    def gain_of_a_core(tree: Path) -> tuple[float, float]:
+        two, one = (follow(command(tree, "ppo_fast.py"), usable_cores()[:count]).learning for count in (2, 1))
+        return 1 / np.quantile(two, 0.2), 1 / np.quantile(one, 0.2)
 
     found: dict[str, Measure] = {
         "HalfCheetah with the defaults, steps/s": rate("ppo_fast.py"),
@@ -65,9 +71,11 @@ def measures(seconds: float, g1_clip: Path | None) -> dict[str, Measure]:
     return found
 
 
-def summarize(readings: list[float]) -> str:
-    median, low, high = (f"{pick(readings):,.{2 * (max(readings) < 10)}f}" for pick in (statistics.median, min, max))
-    return f"{median} ({low} to {high})" if len(readings) > 1 else median
+def summarize(readings: list[tuple[float, float]]) -> tuple[float, str]:
+    """The figure, and its text with each repeat's own."""
+    figure = np.divide(*np.max(readings, axis=0))
+    best, *each = (f"{x:,.{2 * int(figure < 10)}f}" for x in (figure, *(x / y for x, y in readings)))
+    return figure, f"{best} ({'; '.join(each)})" if len(each) > 1 else best
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -75,7 +83,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", metavar="TEXT", default="", help="take only the measures whose name holds this")
     parser.add_argument("--g1-clip", type=Path, metavar="FILE", help="a clip for amp_kit:G1-v0")
-    parser.add_argument("--repeats", type=int, default=1, help="readings of each side; the median is shown")
+    parser.add_argument("--repeats", type=int, default=1, help="readings of each side")
     parser.add_argument("--seconds", type=float, default=4.0, help="length of a reading after warm-up (default: 4)")
     parser.add_argument("--out", type=Path, metavar="FILE", help="also write the Markdown here")
     args = parser.parse_args(argv)
@@ -89,12 +97,12 @@ def main(argv: list[str] | None = None) -> int:
     rows = []
     for name, measure in chosen.items():
         pairs = [(measure(released_tree()), measure(ROOT)) for _ in range(args.repeats)]
-        before, now = map(list, zip(*pairs, strict=True))
-        ratio = statistics.median(now) / statistics.median(before)
-        rows.append([name, summarize(before), summarize(now), f"{ratio:.2f}x"])
+        (before, theirs), (now, ours) = (summarize(list(side)) for side in zip(*pairs, strict=True))
+        rows.append([name, theirs, ours, f"{now / before:.2f}x"])
         print(*rows[-1], sep=" | ", file=sys.stderr)
     results = table(["Measure", "The last release", "Today", "Ratio"], rows)
-    publish(results, ["benchmark/side_by_side.py", *argv], args.out)
+    caption = "The quickest fifth of a run's updates: the best of the repeats, and in brackets each one."
+    publish(f"{caption}\n\n{results}", ["benchmark/side_by_side.py", *argv], args.out)
     return 0
 
 

@@ -78,7 +78,7 @@ void product(MATRICES) {
 }
 
 // Any thread may claim any task, and nobody waits for a thread that has claimed none, so busy cores cost little.
-// The caller claims from the front and its helpers from the back, so that rows tend to stay on one core.
+// The caller claims from the front and its helpers from the back, so that a chain tends to stay on one core.
 static const Task *tasks;
 static void **buffers;
 static Index lines;  // of 64 bytes, that a thread needs as scratch

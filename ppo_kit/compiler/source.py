@@ -41,10 +41,9 @@ class Source:
     def write_phase(self, phase: Phase) -> str:
         tasks = []
         for chain in phase.chains:
-            count = pieces(chain[0].rows)
-            tasks += [((i + 0.5) / count, len(self.chains), i) for i in range(count)]
+            tasks += [f"{{chain{len(self.chains)}, {piece}}}" for piece in range(pieces(chain[0].rows))]
             self.chains.append(f"CHAIN(chain{len(self.chains)}) {{\n{self.write_chain(chain)}\n}}\n")
-        listed = ", ".join(f"{{chain{number}, {piece}}}" for _, number, piece in sorted(tasks))
+        listed = ", ".join(tasks)  # chain by chain, so that a network's weights tend to stay with one core
         threads = "threads" if sum(map(work, itertools.chain(*phase.chains))) >= 4 * LEAST_WORK else 1
         call = f"static const Task tasks[] = {{{listed}}}; share(tasks, {len(tasks)}, p, SCRATCH, {threads});"
         return f"{{ {call} }} break;" if tasks else "break;"

@@ -99,8 +99,8 @@ def test_bad_input_is_named_before_any_measurement(flags, message, capsys):
 def test_both_releases_are_measured_in_turns(monkeypatch, capsys):
     trees, readings = [], iter([10, 30, 12, 20, 11, 22])
     monkeypatch.setattr(side_by_side, "released_tree", lambda: "released")
-    measures = {"A rate": lambda tree: trees.append(tree) or next(readings), "Another": None}
+    measures = {"A rate": lambda tree: trees.append(tree) or (next(readings), 1), "Another": None}
     monkeypatch.setattr(side_by_side, "measures", lambda *_: measures)
     assert side_by_side.main(["--only", "rate", "--repeats", "3"]) == 0
     assert trees == ["released", side_by_side.ROOT] * 3
-    assert "| A rate | 11 (10 to 12) | 22 (20 to 30) | 2.00x |" in " ".join(capsys.readouterr().out.split())
+    assert "| A rate | 12 (10; 12; 11) | 30 (30; 20; 22) | 2.50x |" in " ".join(capsys.readouterr().out.split())

@@ -56,8 +56,8 @@ PULL = "mean.square().mean()"
 
 
 def test_a_flag_annealed_in_the_loop_is_obeyed(follows):
-    follows(in_the_loop("args.clip_coef *= 0.3"))
-    assert saved("fast/latest.pt")["args"]["clip_coef"] == 0.2
+    follows(in_the_loop("args.kl_coef *= 3"))
+    assert saved("fast/latest.pt")["args"]["kl_coef"] == 0.5
 
 
 def test_weight_decay_in_a_parameter_group_is_obeyed(follows):
