@@ -56,7 +56,11 @@ def rate_on(
     return count / elapsed
 
 
-def ceiling(source: Callable[[str, int], Iterator[int]], env_id: str, num_envs: int, seconds: float) -> float:
+def readings(
+    source: Callable[[str, int], Iterator[int]], env_id: str, num_envs: int, seconds: float
+) -> Iterator[float]:
     cores = usable_cores()[:num_envs]
+    jobs = [(core, source, env_id, num_envs // len(cores), seconds) for core in cores]
     with multiprocessing.get_context("spawn").Pool(len(cores)) as pool:
-        return sum(pool.starmap(rate_on, [(core, source, env_id, num_envs // len(cores), seconds) for core in cores]))
+        while True:
+            yield sum(pool.starmap(rate_on, jobs))

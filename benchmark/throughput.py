@@ -21,7 +21,7 @@ import gymnasium as gym
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmark.ceilings import ceiling, env_steps, physics_steps
+from benchmark.ceilings import env_steps, physics_steps, readings
 from benchmark.peers import MODULES, Settings, is_installed
 from benchmark.provenance import check_writable, cpu_info, publish
 from benchmark.watch import ROOT, Trace, TrainerFailed, exit_with, steady_rate, watch
@@ -76,7 +76,7 @@ def measure(settings: Settings, seconds: float, to_beat: float = 0.0) -> tuple[f
     """Steps/s and peak MB. A run that is well behind `to_beat` is cut short."""
     trainer, cores = settings.peer, usable_cores()
     if trainer in CEILINGS:
-        return ceiling(CEILINGS[trainer], settings.env_id, settings.num_envs, seconds), 0.0
+        return next(readings(CEILINGS[trainer], settings.env_id, settings.num_envs, seconds)), 0.0
     if trainer in MODULES:
         command = settings.command()
     elif trainer.endswith("_batched"):

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import math
 import os
 import re
 import shutil
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -86,6 +87,57 @@ def stop(process: subprocess.Popen[bytes]) -> list[float]:
     return peaks
 
 
+class Trainer(contextlib.ExitStack):
+    """`command`, in an empty folder, until this is closed. It must log to ./run."""
+
+    def __init__(self, command: list[str], cores: list[int] | None = None, env: dict[str, str] | None = None) -> None:
+        super().__init__()
+        env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))} | (env or {})
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        self.log = self.enter_context(Path(folder, "log.txt").open("w+", errors="replace"))
+        self.trace, self.started = Trace(Path(folder, "run")), time.time()  # a pause moves the start
+        self.loader: LegacyEventFileLoader | None = None
+        self.process = start_on(
+            cores or usable_cores(), command, env, cwd=folder, stdout=self.log, stderr=subprocess.STDOUT
+        )
+        self.callback(self.stop)
+
+    def stop(self) -> None:
+        peaks = stop(self.process)
+        self.trace.peak_mb, self.trace.total_mb = max(peaks), sum(peaks)
+
+    def read(self, time_limit: float = math.inf) -> None:
+        """Bring `trace` up to date."""
+        if not self.loader and (path := next(self.trace.run_dir.glob(EVENT_FILES), None)):
+            self.loader = LegacyEventFileLoader(str(path))
+        for event in self.loader.Load() if self.loader else []:
+            for value in event.summary.value:
+                self.trace.learning += [value.simple_value] * (value.tag == "time/update")
+                if value.tag.startswith("charts/") and event.wall_time - self.started <= time_limit:
+                    self.trace.updates.setdefault(event.step, event.wall_time - self.started)
+                    if value.tag == "charts/episodic_return":
+                        self.trace.returns[event.step] = value.simple_value
+
+    def check(self) -> None:
+        if status := self.process.poll():
+            self.log.seek(0)
+            raise TrainerFailed("\n".join(self.log.read().splitlines()[-15:]) or f"exit status {status}")
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """It and its workers stand still, and so does its clock."""
+        self.check()
+        family = [parent := psutil.Process(self.process.pid), *parent.children(recursive=True)]
+        with contextlib.ExitStack() as stack:
+            for member in family:
+                member.suspend()
+                stack.callback(member.resume)
+            since = time.time()
+            self.read()
+            yield
+            self.started += time.time() - since
+
+
 def watch(
     command: list[str],
     enough: Callable[[Trace], object],
@@ -93,32 +145,40 @@ def watch(
     cores: list[int] | None = None,
     env: dict[str, str] | None = None,
 ) -> Trace:
-    """Run `command` in an empty folder until `enough(trace)`, the time limit or its end. It must log to ./run."""
-    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))} | (env or {})
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log.txt").open("w+", errors="replace") as log:
-        trace, loader, started = Trace(Path(folder, "run")), None, time.time()
-        process = start_on(cores or usable_cores(), command, env, cwd=folder, stdout=log, stderr=subprocess.STDOUT)
-        try:
-            while True:
+    """Run `command` until `enough(trace)`, the time limit or its end."""
+    with Trainer(command, cores, env) as trainer:
+        while True:
+            time.sleep(0.2)
+            status = trainer.process.poll()
+            trainer.read(time_limit)
+            if enough(trainer.trace) or status == 0 or time.time() - trainer.started > time_limit:
+                return trainer.trace
+            trainer.check()
+
+
+def in_turns(starts: list[Callable[[], Trainer]], seconds: float, between: Callable[[], object] = tuple) -> list[Trace]:
+    """Run the trainers by turns of half a second, until each has had `seconds` after its warm-up.
+
+    The speed of shared cores swings by a third within seconds, and this way it touches all alike.
+    """
+    with contextlib.ExitStack() as stack:
+        trainers, pauses = [], []
+        for start in starts:
+            trainers.append(trainer := stack.enter_context(start()))
+            while len(trainer.trace.updates) < 5:  # it has compiled, and has all the rollouts that it reuses
                 time.sleep(0.2)
-                status = process.poll()
-                if not loader and (path := next(trace.run_dir.glob(EVENT_FILES), None)):
-                    loader = LegacyEventFileLoader(str(path))
-                for event in loader.Load() if loader else []:
-                    for value in event.summary.value:
-                        trace.learning += [value.simple_value] * (value.tag == "time/update")
-                        if value.tag.startswith("charts/") and event.wall_time - started <= time_limit:
-                            trace.updates.setdefault(event.step, event.wall_time - started)
-                            if value.tag == "charts/episodic_return":
-                                trace.returns[event.step] = value.simple_value
-                if enough(trace) or status == 0 or time.time() - started > time_limit:
-                    return trace
-                if status is not None:
-                    log.seek(0)
-                    raise TrainerFailed("\n".join(log.read().splitlines()[-15:]) or f"exit status {status}")
-        finally:
-            peaks = stop(process)
-            trace.peak_mb, trace.total_mb = max(peaks), sum(peaks)
+                trainer.check()
+                trainer.read()
+            pauses.append(stack.enter_context(contextlib.ExitStack()))
+            pauses[-1].enter_context(trainer.paused())
+            trainer.trace.updates, trainer.trace.learning = {}, []
+        while min(steady_rate(each.trace.updates)[1] for each in trainers) < seconds:
+            for trainer, pause in zip(trainers, pauses, strict=True):
+                pause.close()
+                time.sleep(0.5)
+                pause.enter_context(trainer.paused())
+            between()
+    return [each.trace for each in trainers]
 
 
 def exit_with(main: Callable[[], int]) -> None:

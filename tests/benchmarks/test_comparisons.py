@@ -2,6 +2,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from harness import wait_for
 
 psutil = pytest.importorskip("psutil")
 
@@ -9,7 +10,7 @@ from benchmark import side_by_side, throughput, time_to_policy  # noqa: E402
 from benchmark.ceilings import env_steps, physics_steps  # noqa: E402
 from benchmark.peers import Settings  # noqa: E402
 from benchmark.peers.progress import Progress  # noqa: E402
-from benchmark.watch import TrainerFailed, steady_rate, watch  # noqa: E402
+from benchmark.watch import Trainer, TrainerFailed, in_turns, steady_rate, watch  # noqa: E402
 from ppo_kit.cores import usable_cores  # noqa: E402
 from ppo_kit.sweep.events import read_events  # noqa: E402
 
@@ -96,11 +97,21 @@ def test_bad_input_is_named_before_any_measurement(flags, message, capsys):
     assert message in str(stop.value) + capsys.readouterr().err
 
 
-def test_both_releases_are_measured_in_turns(monkeypatch, capsys):
-    trees, readings = [], iter([10, 30, 12, 20, 11, 22])
-    monkeypatch.setattr(side_by_side, "released_tree", lambda: "released")
-    measures = {"A rate": lambda tree: trees.append(tree) or (next(readings), 1), "Another": None}
-    monkeypatch.setattr(side_by_side, "measures", lambda *_: measures)
-    assert side_by_side.main(["--only", "rate", "--repeats", "3"]) == 0
-    assert trees == ["released", side_by_side.ROOT] * 3
-    assert "| A rate | 12 (10; 12; 11) | 30 (30; 20; 22) | 2.50x |" in " ".join(capsys.readouterr().out.split())
+def test_trainers_in_turns_never_run_together_and_leave_no_process():
+    before, states = psutil.Process().children(recursive=True), []
+    command = throughput.script_command("ppo_continuous", replace(throughput.BATCHED, num_envs=8))
+
+    def look():
+        ours = set(psutil.Process().children()) - set(before)
+        wait_for(lambda: all(each.status() == psutil.STATUS_STOPPED for each in ours))
+        states.append(len(ours))
+
+    traces = in_turns([lambda: Trainer(command)] * 2, 0.2, between=look)
+    assert set(states) == {2} and all(len(trace.updates) > 1 and min(trace.updates) > 5 * 128 for trace in traces)
+    assert psutil.Process().children(recursive=True) == before
+
+
+def test_the_releases_are_compared_row_by_row(monkeypatch, capsys):
+    monkeypatch.setattr(side_by_side, "measures", lambda _: {"A rate": lambda seconds: [1000, 2500], "Another": None})
+    assert side_by_side.main(["--only", "rate"]) == 0
+    assert "| A rate | 1,000 | 2,500 | 2.50x |" in " ".join(capsys.readouterr().out.split())
