@@ -892,8 +892,8 @@ class Run:
             self.started = time.perf_counter() - self.record["elapsed_s"]
             print(f"Run folder: {self.folder}\ndevice: {self.record['device']}")
             print(f"{'Resuming' if self.last_move else 'Starting'} at step {self.global_step}")
-            if not self.last_move:
-                write_file(self.folder / Path(__file__).name, Path(__file__).read_bytes())
+            if not (copy_of_script := self.folder / Path(__file__).name).exists():
+                write_file(copy_of_script, Path(__file__).read_bytes())
             events = self.folder / f"events.out.tfevents.{time.time():.6f}"
             self.events = RecordWriter(stack.enter_context(open(events, "wb", buffering=0)))
             self.write_event(file_version="brain.Event:2")
@@ -926,7 +926,7 @@ class Run:
         seed_everything(derive_seed(args.seed, 3, self.num_updates))
         if args.seed == saved["args"]["seed"]:
             torch.set_rng_state(saved["rng"]["torch"])
-        anew = {name for name, x in saved["args"].items() if getattr(args, name, x) != x}
+        anew = {name for name, x in saved["args"].items() if not is_same(name, x, getattr(args, name, x))}
         if not is_own:  # in another task, what is left of the deviation would not find the way
             anew |= {"init_std", "learning_rate"} if anew & {"env_id", "env_kwargs", "env_wrappers"} else {*args.renew}
         if "learning_rate" in anew:
@@ -1035,8 +1035,8 @@ def restore(parts: dict[str, Any], path: Path, args: Args, fixed_flags: list[str
     saved = load_checkpoint(path, parts["agent"])
     for name in filter(saved["args"].__contains__, fixed_flags):
         before, now = saved["args"][name], getattr(args, name)
-        is_same = json.loads(before) == json.loads(now) if name == "env_kwargs" else before == now
-        require(is_same, f"{path} was made with {flag(name, before)}, not {flag(name, now)}. Keep that, or start anew.")
+        problem = f"{path} was made with {flag(name, before)}, not {flag(name, now)}. Keep that, or start anew."
+        require(is_same(name, before, now), problem)
     if kit:
         kit.checkpoints.check_fit(saved, parts, path)
     for name in filter(saved.__contains__, parts):
@@ -1069,6 +1069,13 @@ def flag(name: str, value: Any) -> str:
     """A flag and its value, as they are typed."""
     words = value if isinstance(value, tuple) else [] if isinstance(value, bool) else [value]
     return " ".join([("--no-" if value is False else "--") + name.replace("_", "-"), *map(str, words)])
+
+
+def is_same(name: str, before: Any, now: Any) -> bool:
+    """Whether two values of a flag mean the same. JSON's spacing does not matter, but the wrappers' order does."""
+    if name in ("env_kwargs", "env_wrappers"):
+        before, now = json.loads(before), json.loads(now)
+    return before == now and (name != "env_wrappers" or list(before) == list(now))
 
 
 def check_args(args: Args) -> None:

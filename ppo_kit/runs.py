@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 import os
 import shlex
 import sys
@@ -123,7 +122,7 @@ class AttendedRun:
         fixed = script.NETWORK_FLAGS + script.RUN_FLAGS + ["checkpoint"] * bool(args.checkpoint)
         for name, before in saved["args"].items():
             if name not in ("run_dir", "renew") and (now := getattr(args, name, before)) != before:
-                is_same = name == "env_kwargs" and json.loads(before) == json.loads(now)
+                is_same = script.is_same(name, before, now)
                 before, now = script.flag(name, before), script.flag(name, now)
                 if name in fixed and not is_same:
                     raise KitError(f"The run in {folder} was made with {before}, not {now}. Use a new --run-dir.")

@@ -7,6 +7,7 @@ import gc
 import itertools
 import json
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -137,7 +138,7 @@ class Workers:
     ) -> None:
         vars(self).update(script=script, args=args, share=share, shares=shares, processes=processes, stack=stack)
         vars(self).update(layout=share.layout, action_space=share.action_space, num_envs=sum(shares))
-        vars(self).update(log={}, seed=None, cores=None)
+        vars(self).update(log={}, seed=None, cores=None, sent={})
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name) if name.startswith("__") else KitError(self.REFUSAL)
@@ -174,11 +175,12 @@ class Workers:
         if self.cores is None:
             self.start(options, policy)
         noises = [x.contiguous() for x in noise.split(self.shares, dim=1)]
-        cuts = [None] * len(self.shares) if cut is None else cut.split(self.shares)
+        cuts: Any = [None] * len(self.shares) if cut is None else cut.split(self.shares)
         weights, seeds, self.seed = [x.numpy() for x in weights_of(policy)], self.seeds(), None
+        news = changed_globals(self.script.make_envs.__globals__, self.sent)
         with self.on_one_core():
             for process, seed, theirs, their_cut in zip(self.processes, seeds, noises[1:], cuts[1:], strict=True):
-                process.send((seed, theirs.numpy(), their_cut if their_cut is None else their_cut.numpy(), weights))
+                process.send((seed, theirs.numpy(), their_cut if cut is None else their_cut.numpy(), weights, news))
             columns, spec = tree_flatten(player(policy, self.share, noises[0], cuts[0]))
             parts, logs = [columns], [self.share.log]
             for process in self.processes:
@@ -203,6 +205,23 @@ class Workers:
             yield
 
 
+def changed_globals(names: dict[str, Any], sent: dict[str, bytes]) -> dict[str, bytes]:
+    """Those of the script that are plain data, and differ from `sent`, which is brought up to date. An edit may anneal
+    one that a rollout reads."""
+
+    def is_plain(x: Any) -> bool:
+        if type(x) is Tensor:
+            return x.is_cpu and not x.requires_grad
+        return isinstance(x, int | float | str | None | np.ndarray | np.generic)
+
+    kinds = int, float, str, list, tuple, dict, np.ndarray, np.generic, Tensor, type(None)
+    found = {name: x for name, x in names.items() if isinstance(x, kinds) and not name.startswith("__")}
+    pickled = {name: cloudpickle.dumps(x) for name, x in found.items() if all(map(is_plain, tree_leaves(x)))}
+    news = dict(pickled.items() - sent.items())
+    sent |= news
+    return news
+
+
 @torch.no_grad()
 def probe(agent: Any, inputs: Any) -> tuple[Any, list[np.ndarray]]:
     """Inputs of `sample` and its outputs, as arrays. If it draws random numbers, they are always the same."""
@@ -213,7 +232,7 @@ def probe(agent: Any, inputs: Any) -> tuple[Any, list[np.ndarray]]:
 
 
 def compare(agent: Any, inputs: Any, outputs: list[np.ndarray]) -> None:
-    """A worker's copy of the policy gets its weights and buffers, and nothing else that may have changed."""
+    """A worker's copy of the policy gets its weights and buffers, and none of its other attributes."""
     _, ours = probe(agent, tree_map_only(np.ndarray, torch.from_numpy, inputs))
     if not all(
         np.allclose(x, y, rtol=0, atol=1e-5 * np.nan_to_num(np.abs(x * 1.0)).max(), equal_nan=True)
@@ -248,7 +267,8 @@ class Job:
             env_state.load(envs, self.env_state)
             player = Player(script.collect_rollout, type(self.agent), **self.options)
             while (request := pipe.recv()) is not None:
-                seed, noise, cut, weights = request
+                seed, noise, cut, weights, news = request
+                script.make_envs.__globals__.update({name: pickle.loads(x) for name, x in news.items()})
                 if seed is not None:
                     envs.reset(seed)
                 torch._foreach_copy_(weights_of(self.agent), [torch.from_numpy(x) for x in weights])

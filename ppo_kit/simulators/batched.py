@@ -18,17 +18,18 @@ import batched_mujoco
 from ppo_kit import registry
 from ppo_kit.env_state import layers
 from ppo_kit.errors import KitError
+from ppo_kit.simulators import stock
 
 
 def can_serve(script: Any, args: Any) -> bool:
     """Whether it has the very task that the script builds from these flags, whatever an edit to `make_envs` adds."""
     kwargs = json.loads(args.env_kwargs)
     registry.find_spec(args.env_id)
-    if not batched_mujoco.supports(args.env_id, **kwargs):
+    if stock.is_edited(script.__file__, script.Envs) or not batched_mujoco.supports(args.env_id, **kwargs):
         return False
     with script.own_envs(args, 2) as envs, warnings.catch_warnings(action="ignore"):
-        with registry.make(args.env_id, disable_env_checker=True, **kwargs) as stock:
-            return type(envs) is script.Envs and all(describe(env) == describe(stock) for env in envs.envs)
+        with registry.make(args.env_id, disable_env_checker=True, **kwargs) as plain:
+            return type(envs) is script.Envs and all(describe(env) == describe(plain) for env in envs.envs)
 
 
 def describe(env: Any) -> list[Any]:

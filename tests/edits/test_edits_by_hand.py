@@ -12,6 +12,7 @@ from edited_runs import SHORT, assert_differ, slow_path_notes, weights
 from harness import assert_same, saved
 
 from amp_kit.__main__ import main as kit
+from ppo_kit.simulators import stock
 
 pytestmark = pytest.mark.filterwarnings("error:.*(other actions|compile is off)")
 
@@ -288,18 +289,38 @@ def test_a_loss_that_a_trace_can_misread_gives_eager_s_weights(follows, name):
 @pytest.mark.parametrize(
     "change",
     [
-        "pass",
-        "envs[-1].unwrapped.model.body_mass[1] *= 2",
-        "envs[0].unwrapped._ctrl_cost_weight = 0.0",
-        "envs = [gym.wrappers.TransformReward(env, abs) for env in envs]",
+        "[]",
+        "[lambda env: (env.unwrapped.model.body_mass.put(1, 9), env)[1]]",
+        "[lambda env: setattr(env.unwrapped, '_ctrl_cost_weight', 0.0) or env]",
+        "[lambda env: gym.wrappers.TransformReward(env, abs)]",
     ],
 )
 def test_the_batched_task_stands_in_only_for_the_env_that_the_script_builds(fast, edit, capfd, change):
-    edit(fast, before("return Envs(envs, Layout(", 4, change)).train(env_id="Hopper-v5", eval_episodes=0)
-    assert ("Training on batched_mujoco's" in capfd.readouterr().out) == (change == "pass")
+    edit(fast, before("if kit and (vector := ", 4, f"wrappers += {change}")).train(env_id="Hopper-v5", eval_episodes=0)
+    assert ("Training on batched_mujoco's" in capfd.readouterr().out) == (change == "[]")
 
 
 def test_an_adam_that_is_not_fused_learns_as_the_fused_one(fast, edit):
     plain = "optimizer = torch.optim.Adam(parameter_groups(agent), args.learning_rate, eps=1e-5)"
     found = weights(edit(fast, before("scale_rewards = RewardScaler", 8, plain)), "edited", compile=True)
     assert_same(found, weights(fast, "unedited"), 1e-4)
+
+
+@pytest.mark.parametrize("env_id", ["Hopper-v5", "amp_kit:Humanoid2D-v0"])
+def test_an_edit_to_the_script_s_envs_is_not_skipped_by_a_vector_form(script, edit, env_id):
+    edited = edit(script, before("self.exact_obs, next_obs = ", 8, "rewards += 1000"))
+    flags = dict(motions=()) if "motions" in script.flags else {}
+    if env_id.startswith("amp_kit") or not flags:
+        assert edited.train(env_id=env_id, eval_episodes=0, **flags)["train"]["charts/reward_per_step"] > 900
+    assert "would skip your edit" in edited.refusal(env_id="benchmark.cuda_runs:StyledSwingUp-v0", run_dir="vector")
+
+
+def test_the_scripts_count_as_unedited(script):
+    """After a change to their code for single envs, add this fingerprint to UNEDITED."""
+    assert stock.fingerprint(script.path.read_text()) in stock.UNEDITED
+
+
+def test_a_global_that_a_rollout_reads_reaches_the_workers(fast, edit):
+    bonus = before('step["success"] = ', 8, 'step["rewards"] = step["rewards"] + BONUS[0]')
+    script = edit(fast, in_the_script("BONUS = [0]"), bonus, in_the_loop("BONUS[0] += 1000"))
+    assert script.train(num_workers=2)["train"]["charts/reward_per_step"] == pytest.approx(2000, abs=10)

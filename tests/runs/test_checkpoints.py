@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 import zipfile
+import math
 from pathlib import Path
 
 import pytest
@@ -197,3 +198,19 @@ def test_a_signal_saves_and_exits_from_the_middle_of_a_rollout(script):
     assert_one_unbroken_curve()
 
 
+
+
+def test_a_run_never_writes_over_a_script_in_its_folder(script):
+    Path("run").mkdir()
+    Path("run", script.path.name).write_text("# my own")
+    script.train()
+    assert Path("run", script.path.name).read_text() == "# my own"
+    assert Path("run", f"{script.path.stem}_from_step_0.py").read_bytes() == script.path.read_bytes()
+
+
+def test_other_spacing_in_json_is_no_other_task(script):
+    script.train(env_kwargs='{"low": -2}', learning_rate=0.01)
+    more = "--run-dir more --total-timesteps 128 --max-grad-norm 1e-12".split()
+    script.main(["--checkpoint", "run/latest.pt", "--env-kwargs", '{"low":-2}', *more])
+    moved = saved()["agent"]["log_std"] - math.log(script.args().init_std)
+    assert (saved("more/latest.pt")["agent"]["log_std"] - math.log(script.args().init_std) - moved).norm() < moved.norm() / 2
