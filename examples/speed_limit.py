@@ -1,6 +1,6 @@
 """A cost for going too fast, on Gymnasium's MuJoCo tasks that run. It is what examples/edits/lagrangian.patch limits.
 
-python my_ppo.py --env-id Hopper-v5 --env-wrappers '{"examples.speed_limit:SpeedLimit": {"limit": 1.0}}'
+python my_ppo.py --env-id HalfCheetah-v5 --env-wrappers '{"examples.speed_limit:SpeedLimit": {"limit": 2.0}}'
 """
 
 from typing import Any
