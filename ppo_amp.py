@@ -62,13 +62,14 @@ class Args:
     env_id: str = "amp_kit:Humanoid2D-v0"  # a Gymnasium id, or module:Env-v0 for your own
     motions: tuple[str, ...] = ()  # .npz clips to move like (none: the env's own, such as the humanoids' walk)
     total_timesteps: int = 1_000_000  # the budget in env steps, rounded down to whole updates
+    stop_early: bool = False  # cut that budget once the evaluations succeed, or no longer improve
     seed: int = 1  # seeds the weights, the noise and every env
     target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
     run_dir: str | None = None  # where output goes (None: a new folder in runs/); a run found there is resumed
     checkpoint: str | None = None  # start from this file; its saved flags become the defaults
     evaluate: bool = False  # do not train: evaluate --checkpoint and print the result as JSON
     capture_video: bool = False  # film evaluation episodes into videos/
-    export: str | None = None  # write the policy to this ONNX file at the end
+    export: str | None = None  # write the policy to this ONNX file at the end (alone: to the run's policy.onnx)
     track: bool = False  # log to Weights & Biases too
 
     # The env
@@ -97,7 +98,7 @@ class Args:
     disc_hidden_sizes: tuple[int, ...] = (256, 128)  # its layer widths
     disc_learning_rate: float = 3e-4  # its Adam's learning rate
     disc_grad_penalty: float = 60.0  # w in: w / 2 * |gradient at the clips' windows|^2
-    disc_steps: int = 6  # its steps in each update
+    disc_steps: int = 6  # its steps in each update; 0 does without it
     disc_batch_size: int = 256  # windows from each side in a step; half of the policy's come from the replay buffer
     disc_replay_size: int = 50_000  # windows in the replay buffer
 
@@ -162,7 +163,9 @@ class Args:
 
 def train(args: Args) -> dict[str, Any]:
     """Train, or go on training, and return what summary.json holds."""
-    check_args(args)
+    check_args(args := copy.copy(args))  # --stop-early changes the budget
+    require(args.disc_steps or not (args.style_weight or args.best_by_style), NEEDS_DISCRIMINATOR)
+    require(not args.stop_early or args.eval_interval * args.eval_episodes, "--stop-early needs evaluations.")
     require(kit or args.motions, f"Name a task and its clips, with --env-id and --motions. The defaults need {THE_KIT}")
     device = set_up_torch(args)
     with contextlib.closing(make_envs(args, args.num_envs)) as envs:
@@ -209,6 +212,8 @@ def train(args: Args) -> dict[str, Any]:
                     run.save()
                 if run.is_due(args.eval_interval) and run.has_budget:
                     run.keep_if_best(*evaluate_with_style(agent, prior, args, run.env_state))
+                    if args.stop_early:
+                        cut_budget(run, args)
             if not run.finished:
                 run.keep_if_best(*evaluate_with_style(agent, prior, args, run.env_state))
     return run.summary
@@ -222,8 +227,8 @@ def make_envs(args: Args, num_envs: int, **extra: Any) -> "Envs":
     wrappers = kit.wrappers.named_by(args) if kit else []  # add your own here, as functions from an env to an env
     if kit and (vector := kit.simulators.make(globals(), args, num_envs, wrappers, extra)):
         return vector  # a natively vectorized env, with the methods of Envs
-    make, kwargs = kit.registry.make if kit else gym.make, json.loads(args.env_kwargs) | extra
-    envs = [make(args.env_id, disable_env_checker=True, **kwargs) for _ in range(num_envs)]
+    make, kwargs = (kit.registry.make, kit.registry.arguments(args)) if kit else (gym.make, json.loads(args.env_kwargs))
+    envs = [make(args.env_id, disable_env_checker=True, **kwargs | extra) for _ in range(num_envs)]
     for wrap in wrappers:
         envs = [wrap(env) for env in envs]
     return Envs(envs, Layout(envs[0].observation_space, args))
@@ -332,6 +337,9 @@ class Layout:
 # --------------------------------------------- Adversarial Motion Priors ----------------------------------------------
 
 
+NEEDS_DISCRIMINATOR = "--disc-steps 0 needs --style-weight 0 and --no-best-by-style."
+
+
 def amp_kit(module: str) -> Any:
     require(kit, f"This needs amp_kit, which comes with {THE_KIT}")
     return importlib.import_module(f"amp_kit.{module}")
@@ -406,6 +414,8 @@ class MotionPrior:
 
     def learn_from(self, windows: Tensor, task_rewards: Tensor) -> dict[str, float]:
         """Train on one rollout's windows. The first also shows the units of the task's reward and of the features."""
+        if not self.args.disc_steps:
+            return {}
         is_first, metrics = self.norm.count == 0, self.learn(windows)
         if is_first:
             size = task_rewards.abs().amax(1).median().item()
@@ -421,6 +431,8 @@ class MotionPrior:
 
     def mix(self, task_rewards: Tensor, windows: Tensor) -> Tensor:
         """Style is within [0, 1]. For a task whose rewards are of another size, it is brought to theirs."""
+        if not self.args.disc_steps:
+            return task_rewards
         style = self.newest[1] if windows is self.newest[0] else self.score(windows)
         style = self.units["task"] * style.view_as(task_rewards).to(task_rewards.dtype)
         return torch.lerp(task_rewards, style, self.args.style_weight)
@@ -1190,6 +1202,19 @@ def evaluate_with_style(agent: Agent, prior: MotionPrior, args: Args, env_state:
     return result, dict(likeness=likeness, score=(1 - args.style_weight) * task + args.style_weight * style)
 
 
+def cut_budget(run: "Run", args: Args) -> None:
+    """Leave a fifth as many steps again, in which the rates decay to zero, once 90% of an evaluation's episodes
+    succeed, or once the later half of 12 or more evaluations is under 2% better than the earlier half."""
+    result = run.record["eval"]
+    returns = run.record["returns"] = [*run.record.get("returns", []), result["episodic_return"]]
+    earlier, later = max(returns[: len(returns) // 2], default=0), max(returns[len(returns) // 2 :])
+    is_learned = result.get("success_rate", 0) >= 0.9
+    is_stuck = len(returns) >= 12 and later < earlier + 0.02 * abs(earlier)
+    if (is_learned or is_stuck) and (budget := math.ceil(1.2 * run.global_step)) < args.total_timesteps:
+        args.total_timesteps = run.flags["total_timesteps"] = run.bar.total = budget
+        run.bar.write(f"It has {'learned the task' if is_learned else 'stopped improving'}: ending at step {budget:,}")
+
+
 # ----------------------------------------------- The run and its folder -----------------------------------------------
 
 FORMAT_VERSION = 2
@@ -1433,12 +1458,12 @@ def check_args(args: Args) -> None:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """Typed flags win over those of the run in --run-dir or --checkpoint, and those over the defaults."""
+    """Typed flags win over those of the run in --run-dir or --checkpoint, or else the task's, and those over the defaults."""
     words = kit.flags.read(Args, argv) if kit else argv  # it knows more spellings, such as W&B's, and groups --help
     args, ours = tyro.cli(Args, args=words), "run_dir|evaluate|watch|check|edited_policy"
     if (path := starting_point(args)) and args.checkpoint and path == Path(args.checkpoint):
         ours += "|exp_name|save_model|keep_checkpoints|checkpoint|export|capture_video|track|cuda|wandb.*"  # a new run
-    saved = load_checkpoint(path)["args"] if path else kit.flags.of_unsaved_run(args) if kit else {}
+    saved = load_checkpoint(path)["args"] if path else kit.flags.without_checkpoint(args) if kit else {}
     defaults = {name: x for name, x in saved.items() if name in vars(args) and not re.fullmatch(ours, name)}
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in (sys.argv if words is None else words)}
     defaults["renew"] = tuple(name for name in ("init_std", "learning_rate") if name in typed and args.checkpoint)

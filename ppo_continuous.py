@@ -65,7 +65,7 @@ class Args:
     checkpoint: str | None = None  # start from this file; its saved flags become the defaults
     evaluate: bool = False  # do not train: evaluate --checkpoint and print the result as JSON
     capture_video: bool = False  # film evaluation episodes into videos/
-    export: str | None = None  # write the policy to this ONNX file at the end
+    export: str | None = None  # write the policy to this ONNX file at the end (alone: to the run's policy.onnx)
     track: bool = False  # log to Weights & Biases too
 
     # The env
@@ -189,8 +189,8 @@ def make_envs(args: Args, num_envs: int, **extra: Any) -> "Envs":
     wrappers = kit.wrappers.named_by(args) if kit else []  # add your own here, as functions from an env to an env
     if kit and (vector := kit.simulators.make(globals(), args, num_envs, wrappers, extra)):
         return vector  # a natively vectorized env, with the methods of Envs
-    make, kwargs = kit.registry.make if kit else gym.make, json.loads(args.env_kwargs) | extra
-    envs = [make(args.env_id, disable_env_checker=True, **kwargs) for _ in range(num_envs)]
+    make, kwargs = (kit.registry.make, kit.registry.arguments(args)) if kit else (gym.make, json.loads(args.env_kwargs))
+    envs = [make(args.env_id, disable_env_checker=True, **kwargs | extra) for _ in range(num_envs)]
     for wrap in wrappers:
         envs = [wrap(env) for env in envs]
     return Envs(envs, Layout(envs[0].observation_space, args))
@@ -1092,12 +1092,12 @@ def check_args(args: Args) -> None:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """Typed flags win over those of the run in --run-dir or --checkpoint, and those over the defaults."""
+    """Typed flags win over those of the run in --run-dir or --checkpoint, or else the task's, and those over the defaults."""
     words = kit.flags.read(Args, argv) if kit else argv  # it knows more spellings, such as W&B's, and groups --help
     args, ours = tyro.cli(Args, args=words), "run_dir|evaluate|watch|check|edited_policy"
     if (path := starting_point(args)) and args.checkpoint and path == Path(args.checkpoint):
         ours += "|exp_name|save_model|keep_checkpoints|checkpoint|export|capture_video|track|cuda|wandb.*"  # a new run
-    saved = load_checkpoint(path)["args"] if path else kit.flags.of_unsaved_run(args) if kit else {}
+    saved = load_checkpoint(path)["args"] if path else kit.flags.without_checkpoint(args) if kit else {}
     defaults = {name: x for name, x in saved.items() if name in vars(args) and not re.fullmatch(ours, name)}
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in (sys.argv if words is None else words)}
     defaults["renew"] = tuple(name for name in ("init_std", "learning_rate") if name in typed and args.checkpoint)

@@ -19,7 +19,8 @@ for _name in ("2D", "3D"):
         vector_entry_point=f"amp_kit.batched_humanoids:Humanoids{_name}" if _BATCHED else None,
         max_episode_steps=300,
     )
-for _name, _kwargs in (("Robot", {}), ("G1", {"description": str(Path(__file__).parent / "legged" / "g1.toml")})):
+_G1 = {"description": str(Path(__file__).parent / "legged" / "g1.toml")}
+for _name, _kwargs in (("Robot", {}), ("G1", _G1)):
     gym.register(
         f"{_name}-v0",
         entry_point="amp_kit.legged.single:Robot",
@@ -27,3 +28,27 @@ for _name, _kwargs in (("Robot", {}), ("G1", {"description": str(Path(__file__).
         max_episode_steps=1000,
         kwargs=_kwargs,
     )
+for _name, _kwargs in (("Track", {}), ("G1Track", _G1)):
+    gym.register(
+        f"{_name}-v0",
+        entry_point="amp_kit.legged.single:Performer",
+        vector_entry_point="amp_kit.legged.track:Performers",
+        max_episode_steps=1_000_000,  # the clip ends an episode
+        kwargs=_kwargs | {"motions": ()},  # ppo_amp.py passes --motions to an env that has this argument
+    )
+
+_TRACKING = dict(
+    total_timesteps=20_000_000,
+    stop_early=True,
+    num_envs=128,
+    stagger=False,
+    style_weight=0.0,
+    disc_steps=0,
+    best_by_style=False,
+    motion_reset_prob=0.92,
+    hidden_sizes=(256, 128),
+    gamma=0.97,
+    eval_interval=100,
+    eval_episodes=32,
+)
+TASK_FLAGS = {"Track-v0": _TRACKING, "G1Track-v0": _TRACKING}  # defaults for the scripts' flags; typed ones win

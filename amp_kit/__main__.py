@@ -33,6 +33,7 @@ def convert(
     joint_order: Literal["model", "isaac-lab"] | None = None,
     features: bool = False,
     as_human: bool = False,
+    loop: bool = False,
 ) -> None:
     """Turn a motion-capture file into a clip for one environment.
 
@@ -51,6 +52,7 @@ def convert(
         joint_order: the order of a robot's columns, whatever their names; detected if unset and they have none
         features: also write the environment's motion features, to train in a simulator that cannot take qpos
         as_human: take a BVH skeleton that goes on all fours, or has a tail, for a person's
+        loop: take a robot's file for a cycle, whose last frame is its first again
     """
     from amp_kit.clip import save_clip
     from amp_kit.convert import convert_motion
@@ -62,13 +64,14 @@ def convert(
         raise KitError(f"the output {out} must end in .npz and differ from the source")
     env = make_env(env_id, env_kwargs)
     names = read_mapping(mapping) if mapping else None
-    result = convert_motion(source, env.model, names, start, end, mirror, up, fps, quaternions, joint_order, as_human)
+    options = start, end, mirror, up, fps, quaternions, joint_order, as_human, loop
+    result = convert_motion(source, env.model, names, *options, getattr(env, "speed_limits", None))
     with warnings.catch_warnings(action="ignore"):  # the report has the warnings, with their times
         qpos = fit_qpos(source, vars(result), env.model, env.dt)  # write only what the trainer will take
     if features:
         save_clip(out, env.model, qpos[1:], 1 / env.dt, **features_of(qpos, env_id, env_kwargs))
     else:
-        save_clip(out, env.model, result.qpos, result.fps)
+        save_clip(out, env.model, result.qpos, result.fps, **{"loops": True} if result.loops else {})
     print(*result.notes, f"wrote {out}", sep="\n")
 
 
@@ -90,8 +93,9 @@ def preview(
     env = make_env(env_id, env_kwargs)
     warnings.filterwarnings("ignore", ".*outside its range")  # listed below, with their times
     qpos = load_motion(str(clip), env.model, env.dt)  # exactly what the trainer will see
-    print(*find_problems(env.model, qpos, 1 / env.dt) or ["no limit violations and no floor penetration"], sep="\n")
-    if feet := getattr(env, "deployment", {}).get("feet"):
+    problems = find_problems(env.model, qpos, 1 / env.dt, getattr(env, "speed_limits", None))
+    print(*problems or ["no limit violations and no floor penetration"], sep="\n")
+    if not hasattr(env, "try_clip") and (feet := getattr(env, "deployment", {}).get("feet")):
         print(f"feet: {', '.join(feet)}. If anything else touches the floor, the episode ends")
     video = video or clip.with_suffix(".mp4")
     write_video(video, env.model, qpos, 1 / env.dt)
@@ -103,24 +107,25 @@ def score(
     motions: tuple[str, ...] = (),
     env_kwargs: str | None = None,
     episodes: int = 20,
-    seconds: float = 10.0,
+    seconds: float | None = None,
     seed: int = 0,
     script: Path | None = None,
 ) -> None:
-    """Measure a policy's gait without the discriminator: pose error and swing (m), speed (m/s) and fall rate, as JSON.
+    """Measure a gait (pose error, swing, speed, falls) or a performance (completion, tracking error), as JSON.
 
     Args:
         checkpoint: a checkpoint of any of the scripts, for a MuJoCo environment
         motions: the clips to compare with; unset, those it was trained on
         env_kwargs: a JSON object of arguments for the environment; unset, those it was trained with
         episodes: how many episodes to play
-        seconds: how long each lasts, unless the body falls
+        seconds: how long each episode of a gait lasts, unless the body falls; unset, 10
         seed: seeds the episodes
         script: an edited copy of a script, if the policy is its own
     """
-    from amp_kit.playback import play, score_playback
+    from amp_kit.playback import open_checkpoint, score_checkpoint
 
-    print(json.dumps(score_playback(play(checkpoint, script, env_kwargs, episodes, seconds, seed), motions)))
+    opened = open_checkpoint(checkpoint, script, env_kwargs)
+    print(json.dumps(score_checkpoint(*opened, motions, episodes, seconds, seed)))
 
 
 def record(
@@ -143,11 +148,11 @@ def record(
         script: an edited copy of a script, if the policy is its own
     """
     from amp_kit.clip import save_clip
-    from amp_kit.playback import play
+    from amp_kit.playback import open_checkpoint, play
 
     if out.suffix != ".npz":
         raise KitError(f"the output {out} must end in .npz")
-    _, model, fps, [episode] = play(checkpoint, script, env_kwargs, 1, seconds, seed)
+    _, model, fps, [episode] = play(*open_checkpoint(checkpoint, script, env_kwargs), 1, seconds, seed)
     save_clip(out, model, episode.qpos, fps)
     print(f"wrote {out}: {len(episode.qpos) / fps:.1f} s" + ", ending in a fall" * episode.fell)
 

@@ -22,8 +22,8 @@ def count_contacts(spec: mujoco.MjSpec, floor: str, bodies: Sequence[str]) -> No
 class Bodies(BatchedEnv):
     """Copies of one body on a floor, whose sensors are `count_contacts` of its root and then of its feet.
 
-    A subclass calls `place` in `start`, and `measure` after it simulates. Both leave these up to date, as MuJoCo's own
-    fields are not after a step: `xpos` and `xmat`, and `mean_qvel`, the velocity from the last pose to this one.
+    A subclass calls `place` or `put` in `start`, and `measure` after it simulates. They leave these up to date, as
+    MuJoCo's own fields are not after a step: `xpos`, `xmat` and `mean_qvel`, the velocity since the last pose.
     """
 
     def __init__(
@@ -46,10 +46,13 @@ class Bodies(BatchedEnv):
     def place(self, copy: int, rng: np.random.Generator, qpos: np.ndarray) -> bool:
         """Put a copy at rest at `qpos`, unless `draw_start` gives a state. Returns whether it did."""
         drawn = self.draw_start(rng)
-        self.data.qpos[copy], self.data.qvel[copy] = drawn or (qpos, 0)
-        self.mean_qvel[copy], self._before[copy] = self.data.qvel[copy], self.data.qpos[copy]
-        self._locate(copy)
+        self.put(copy, *drawn or (qpos, 0))
         return bool(drawn)
+
+    def put(self, copy: int, qpos: np.ndarray, qvel: np.ndarray | float) -> None:
+        self.data.qpos[copy] = self._before[copy] = qpos
+        self.data.qvel[copy] = self.mean_qvel[copy] = qvel
+        self._locate(copy)
 
     def measure(self) -> None:
         for copy, (velocity, before, after) in enumerate(

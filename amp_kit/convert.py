@@ -1,6 +1,6 @@
 """From a motion-capture file to a clip for one model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mujoco
@@ -23,6 +23,7 @@ from ppo_kit.errors import KitError
 class Conversion:
     fps: float
     qpos: np.ndarray  # (T, nq)
+    loops: bool
     notes: list[str]  # what was detected, what was changed and what error remains, for people
     errors: dict[str, float]  # of a retargeting, as `retarget` gives them
 
@@ -39,6 +40,8 @@ def convert_motion(
     quaternions: str | None = None,
     joint_order: str | None = None,
     as_human: bool = False,
+    loop: bool = False,
+    speed_limits: dict[int, float] | None = None,
 ) -> Conversion:
     """Reads a file or `deepmimic:NAME` and puts it on the model. Raises KitError for whatever is wrong with it."""
     notes: list[str] = []
@@ -48,8 +51,12 @@ def convert_motion(
         motion = read_motion(read_bytes(locate(source)), human, notes, fps)
         if fps is not None and frame_rate(fps) != motion.fps:
             raise KitError(f"--fps is for files that do not say their rate, and this one says {motion.fps:g}")
+        if loop and not (isinstance(motion, JointMotion) or getattr(motion, "loops", False)):
+            raise KitError("--loop is for a robot's joints; this file is retargeted")
+        if loop and isinstance(motion, JointMotion):
+            motion = replace(motion, loops=True)
         if not human and not isinstance(motion, JointMotion):
-            raise KitError("BVH and DeepMimic clips go onto amp_kit:Humanoid2D-v0 or amp_kit:Humanoid3D-v0 only")
+            raise KitError("BVH and DeepMimic clips go onto amp_kit:Humanoid2D-v0 or amp_kit:Humanoid3D-v0 only, or Track-v0")
         if isinstance(motion, Skeleton):
             motion = body_motion(motion, mapping or {}, up, notes, as_human)
         elif up or as_human:
@@ -74,8 +81,8 @@ def convert_motion(
     except KitError as error:
         raise KitError(f"{source}: {error}") from None
     if isinstance(motion, JointMotion):
-        notes += find_problems(model, qpos, motion.fps) or ["no limit violations and no floor penetration"]
+        notes += find_problems(model, qpos, motion.fps, speed_limits) or ["no limit violations and no floor penetration"]
     seconds = (len(qpos) - 1) / motion.fps
     speed = np.linalg.norm(np.diff(motion.root[:, :2], axis=0), axis=1).sum() / seconds
     notes.append(f"clip: {len(qpos)} frames at {motion.fps:g} fps, {seconds:.2f} s, mean speed {speed:.2f} m/s")
-    return Conversion(motion.fps, qpos, notes, errors)
+    return Conversion(motion.fps, qpos, motion.loops, notes, errors)

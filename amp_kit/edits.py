@@ -28,15 +28,15 @@ def drop_repeats(motion: Motion, notes: list[str]) -> Motion:
 
 
 def repeat_loop(motion: JointMotion, notes: list[str]) -> JointMotion:
-    """A short cycle played end to end, if its ends meet: some tools mark every clip as a loop."""
+    """A cycle, played end to end if it is short, provided that its ends meet: some tools mark every clip as a loop."""
     times = np.arange(len(motion.root)) / motion.fps
     cycles = math.ceil(LOOP_SECONDS / times[-1] - 0.01)
-    if not motion.loops or cycles == 1:
+    if not motion.loops:
         return motion
     turns, track = Rotation.from_matrix(motion.turn), np.c_[motion.root[:, 2], motion.pose]
     if (gap := max(np.abs(track[0] - track[-1]).max(), (turns[0].inv() * turns[-1]).magnitude())) > 0.3:
-        notes.append(f"loop: the file says that it is one, but its ends are {gap:.2f} apart, so it is played once")
-        return motion
+        notes.append(f"loop: it is said to be one, but its ends are {gap:.2f} apart, so it is played once")
+        return replace(motion, loops=False)
     track = track + np.outer(seam_shares(times), track[0] - track[-1])
     turn = close_loop(turns, Rotation.identity(), times).as_matrix()
     cycle, frame = np.divmod(np.arange(cycles * (len(times) - 1) + 1), len(times) - 1)
@@ -52,7 +52,7 @@ def trim(motion: Motion, start: float, end: float | None) -> Motion:
     if start < 0 or len(kept) < 2:
         span = f"--start {start:g}" + ("" if end is None else f" and --end {end:g}")
         raise KitError(f"with {span}, two frames must remain of a clip that runs from 0 to {times[-1]:.2f} s")
-    return take(motion, slice(kept[0], kept[-1] + 1))
+    return replace(take(motion, slice(kept[0], kept[-1] + 1)), loops=motion.loops and len(kept) == len(times))
 
 
 def mirror_qpos(model: mujoco.MjModel, qpos: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from scipy.spatial.transform import Rotation, Slerp
 from amp_kit.models import BALL, FREE, HINGE, QPOS_WIDTH, robot_root
 from ppo_kit.errors import KitError
 
+KEYS = ["fps", "qpos", "joint_names", "loops", "features", "feature_names"]
 MAX_MOTION_BYTES, MAX_MOTION_FRAMES = 2**30, 1_000_000  # in one file; nine hours at 30 frames a second
 MAX_MOTION_FPS, QUATERNION_SLACK = 10_000, 0.2  # the slack is in length: Gymnasium's own resets are 0.1 off
 
@@ -31,7 +32,7 @@ def read_motion(path: str) -> dict[str, np.ndarray]:
             if sum(member.file_size for member in archive.infolist()) > MAX_MOTION_BYTES:
                 raise KitError(f"{path} holds more than {MAX_MOTION_BYTES >> 30} GB. Cut it into clips.")
         with np.load(path, allow_pickle=False) as file:
-            return {key: file[key] for key in "fps qpos joint_names features feature_names".split() if key in file}
+            return {key: file[key] for key in KEYS if key in file}
     except KitError:
         raise
     except Exception as error:

@@ -25,6 +25,7 @@ class BodyMotion:
     root: np.ndarray  # (T, 3), midway between the hip joints
     pose: np.ndarray  # (T, segment, 3, 3), each of SEGMENTS in the world; the identity is standing with arms down
     bearings: np.ndarray | None = None  # (T, 3, 3), if bones give them: to the left shoulder, the right and left toes
+    loops: bool = False  # whether the last frame is the first again, further on
 
 
 @dataclass(frozen=True)

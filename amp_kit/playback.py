@@ -13,11 +13,14 @@ import numpy as np
 from amp_kit.envs import make_env
 from amp_kit.loading import default_motion, fit_qpos, load_motion
 from amp_kit.models import robot_root
+from amp_kit.performance import score_performance
 from amp_kit.scoring import pose_error, swing
 from ppo_kit import policy as policies
+from ppo_kit import registry
 from ppo_kit.errors import KitError
 from ppo_kit.script import import_script
 
+GAIT_SECONDS = 10.0
 SETTLE_SECONDS = 1.0  # an episode starts at rest: this much of it is not yet a gait
 MAX_SECONDS, MAX_EPISODES = 3600, 10_000
 
@@ -35,16 +38,38 @@ class Playback(NamedTuple):
     episodes: list[Episode]
 
 
-def play(
-    checkpoint: str, script_path: Path | None, env_kwargs: str | None, episodes: int, seconds: float, seed: int
-) -> Playback:
-    """The mean action, from the env's own start, until the env terminates or `seconds` are up."""
-    if not (1 <= episodes <= MAX_EPISODES and 0 < seconds <= MAX_SECONDS and 0 <= seed < 2**32):
-        raise KitError(f"give 1 to {MAX_EPISODES} --episodes, 0 to {MAX_SECONDS} --seconds and a --seed of 0 or more")
+def open_checkpoint(checkpoint: str, script_path: Path | None, env_kwargs: str | None) -> tuple[Any, Any]:
+    """The script that plays it, and its flags."""
     script = import_script(script_path) if script_path else importlib.import_module("ppo_amp")
     args = script.parse_args(["--checkpoint", checkpoint, *(["--env-kwargs", env_kwargs] if env_kwargs else [])])
     script.check_args(args)
     script.set_up_torch(args)
+    return script, args
+
+
+def check_amounts(episodes: int, seconds: float, seed: int) -> None:
+    if not (1 <= episodes <= MAX_EPISODES and 0 < seconds <= MAX_SECONDS and 0 <= seed < 2**32):
+        raise KitError(f"give 1 to {MAX_EPISODES} --episodes, 0 to {MAX_SECONDS} --seconds and a --seed of 0 or more")
+
+
+def score_checkpoint(
+    script: Any, args: Any, motions: tuple[str, ...], episodes: int, seconds: float | None, seed: int
+) -> dict[str, Any]:
+    """As a performance, if the env takes the clips, or else as a gait."""
+    length = GAIT_SECONDS if seconds is None else seconds
+    check_amounts(episodes, length, seed)
+    if "motions" not in registry.find_spec(args.env_id).kwargs:
+        return score_playback(play(script, args, episodes, length, seed), motions)
+    if seconds is not None:
+        raise KitError("--seconds is for a gait. A performance lasts as long as its clip")
+    args.seed, args.motions = seed, motions or getattr(args, "motions", ())
+    return score_performance(script, args, episodes)
+
+
+def play(script: Any, args: Any, episodes: int, seconds: float, seed: int) -> Playback:
+    """The mean action, from the env's own start, until the episode ends or `seconds` are up."""
+    check_amounts(episodes, seconds, seed)
+    checkpoint = args.checkpoint
     saved, policy = script.load_checkpoint(checkpoint), script.load_policy(checkpoint)
     with contextlib.closing(script.make_envs(args, 1, max_episode_steps=-1)) as envs:  # single, with no time limit
         env, sim = envs.envs[0], envs.envs[0].unwrapped
@@ -59,10 +84,11 @@ def play_episode(env: Any, policy: Callable, seconds: float, seed: int) -> Episo
     (obs, _), sim = env.reset(seed=seed), env.unwrapped
     memory: list[Any] = []
     poses, errors, fell = [sim.data.qpos.copy()], [], False
-    while not fell and len(poses) <= math.ceil(seconds / sim.dt - 1e-6):
+    is_over = False
+    while not (fell or is_over) and len(poses) <= math.ceil(seconds / sim.dt - 1e-6):
         result = policy(obs, *memory)
         action, *memory = result if isinstance(result, tuple) else [result]
-        obs, _, fell, _, info = env.step(action)
+        obs, _, fell, is_over, info = env.step(action)
         poses.append(sim.data.qpos.copy())
         errors += [info["velocity_error"]] if "velocity_error" in info else []
     settle = round(SETTLE_SECONDS / sim.dt)

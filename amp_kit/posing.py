@@ -75,6 +75,11 @@ def pose_clip(envs: Any, qpos: np.ndarray) -> tuple[np.ndarray, list[State]]:
 def load_clips(envs: Any, args: Any, dt: float) -> list[dict[str, Any]]:
     """Each of --motions, checked, with its `fps` and `features`, and if it has poses the `starts` for episodes."""
     env, size, clips = envs.envs[0], sum(envs.layout.groups["amp"].values()), []
+    if hasattr(env.unwrapped, "practise"):  # it performs the clips, and its features are its difference from them
+        print(*env.unwrapped.problems(), sep="\n")
+        for each in envs.envs:
+            each.unwrapped.practise(args.motion_reset_prob, args.motion_weights)
+        return [{"fps": 1 / dt, "features": np.zeros((args.disc_frames, size))} for _ in env.unwrapped.clips]
     for name, clip in [(path, read_motion(path)) for path in args.motions] or [default_motion(env)]:
         if "qpos" in clip and takes_qpos(env):
             features, starts = pose_clip(envs, fit_qpos(name, clip, env.unwrapped.model, dt))

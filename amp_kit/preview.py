@@ -17,8 +17,10 @@ FLOOR_TOLERANCE = 0.01  # metres
 VIDEO_FPS = 30
 
 
-def find_problems(model: mujoco.MjModel, qpos: np.ndarray, fps: float) -> list[str]:
-    """One line for each joint beyond its limits and each geom below the floor."""
+def find_problems(
+    model: mujoco.MjModel, qpos: np.ndarray, fps: float, speed_limits: dict[int, float] | None = None
+) -> list[str]:
+    """One line for each joint beyond its range or its speed limit, and for each geom below the floor."""
 
     def when(excess: np.ndarray, tolerance: float) -> str:
         return f"at {excess.argmax() / fps:.2f} s; {(excess > tolerance).sum()} of {len(excess)} frames"
@@ -34,6 +36,10 @@ def find_problems(model: mujoco.MjModel, qpos: np.ndarray, fps: float) -> list[s
                 f"limit: {joint.name or joint.id} reaches {values[excess.argmax()]:.2f}, "
                 f"outside [{low:.2f}, {high:.2f}] ({when(excess, LIMIT_TOLERANCE)})"
             )
+    for joint, limit in ((model.joint(number), limit) for number, limit in (speed_limits or {}).items()):
+        speeds = np.abs(np.diff(qpos[:, joint.qposadr[0]])) * fps
+        if speeds.max() > limit:
+            problems.append(f"speed: {joint.name} reaches {speeds.max():.1f}, over {limit:g} ({when(speeds, limit)})")
     if find_floor(model) is not None and (geoms := solid_geoms(model)):
         heights = clearances(model, qpos, geoms)[0]
         for geom, depth in zip(map(model.geom, geoms), -heights.T, strict=True):

@@ -81,6 +81,10 @@ class BatchedEnv(gym.vector.VectorEnv):
         """A new (N, D) array, or a dict of them. It must change nothing: a step that resets a copy calls it twice."""
         raise NotImplementedError
 
+    def out_of_time(self) -> np.ndarray:
+        """(N,) which episodes the task itself truncates, before `max_episode_steps`."""
+        return np.zeros(self.num_envs, bool)
+
     def simulate(self, ctrl: np.ndarray) -> None:
         """Hold the (N, nu) controls for `frame_skip` physics steps."""
         self.data.ctrl[:] = ctrl
@@ -127,7 +131,7 @@ class BatchedEnv(gym.vector.VectorEnv):
             raise ValueError(f"Actions must have shape {self.action_space.shape}, not {actions.shape}.")
         rewards, terminated = self.advance(actions)
         self.steps += 1
-        truncated = self.steps >= (self.max_episode_steps or np.inf)
+        truncated = self.out_of_time() | (self.steps >= (self.max_episode_steps or np.inf))
         done = terminated | truncated
         obs = final_obs = self.observe()
         ended = done.nonzero()[0]

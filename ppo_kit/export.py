@@ -46,3 +46,4 @@ def to_onnx(agent: Any, path: str | Path, deployment: dict[str, Any]) -> None:
     metadata = deployment | {"obs_layout": [{"key": key, "size": size} for key, size in sizes.items()]}
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     write_file(Path(path), program.model_proto.SerializeToString())
+    print(f"Exported: {path}")

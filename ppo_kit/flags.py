@@ -1,4 +1,4 @@
-"""The command line: other spellings of flags, --help in groups, and the flags of a run without a checkpoint."""
+"""The command line: other spellings of flags, --help in groups, and the flags of a task or an unsaved run."""
 
 import argparse
 import ast
@@ -15,7 +15,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ppo_kit import registry
+from ppo_kit.errors import KitError
 from ppo_kit.upgrade import upgrade
+
+IN_THE_RUN = "RUN/policy.onnx"  # what --export means by itself
 
 
 def read(kind: type, argv: Sequence[str] | None) -> list[str]:
@@ -35,6 +39,8 @@ def respell(kind: type, argv: Sequence[str]) -> Iterator[str]:
     for words in (argv[start:end] for start, end in itertools.pairwise([*starts, len(argv)])):
         option, text = re.split("[= ]", " ".join(words) + " ", maxsplit=1)
         name, text = option[2:].replace("-", "_"), text.strip()
+        if words == ["--export"]:
+            words = ["--export", IN_THE_RUN]
         with contextlib.suppress(KeyError, ValueError, SyntaxError, TypeError):  # then tyro has the last word
             wanted, value = types[name], ast.literal_eval(text.title() if text.isalpha() else text)
             if "bool" in wanted and value in (True, False):
@@ -96,3 +102,22 @@ def of_unsaved_run(args: Any) -> dict[str, Any]:
         name: tuple(x) if isinstance(x, list) else math.inf if x is None and name in floats else x
         for name, x in (summary["args"] if summary.get("status", "failed") != "failed" else {}).items()
     }
+
+
+def of_task(args: Any) -> dict[str, Any]:
+    """The flags that module:Env-v0 carries, as `TASK_FLAGS["Env-v0"]` in that module, and this script has."""
+    module, _, name = args.env_id.rpartition(":")
+    try:
+        tasks = getattr(registry.import_named(module, "--env-id"), "TASK_FLAGS", {}) if module else {}
+    except KitError:  # it is reported where the env is made
+        return {}
+    return {flag: value for flag, value in tasks.get(name, {}).items() if flag in vars(args)}
+
+
+def without_checkpoint(args: Any) -> dict[str, Any]:
+    """The defaults where no checkpoint gives them."""
+    return of_unsaved_run(args) or of_task(args)
+
+
+def export_path(args: Any, folder: Path) -> Path:
+    return folder / Path(IN_THE_RUN).name if args.export == IN_THE_RUN else Path(args.export)

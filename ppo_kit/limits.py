@@ -18,11 +18,11 @@ RANGES: dict[tuple[float, float], list[str]] = {
     (0, 2**32 - 1): ["seed", "save_interval", "eval_interval", "eval_episodes"],
     (0, 1): ["gamma", "gae_lambda", "style_weight", "motion_reset_prob"],
     (0, 10**9): ["learning_rate", "vf_coef", "bound_coef", "kl_coef", "adv_floor"]
-    + ["disc_learning_rate", "disc_grad_penalty", "smooth_coef"],
+    + ["disc_learning_rate", "disc_grad_penalty", "smooth_coef", "disc_steps"],
     (-(10**9), 10**9): ["ent_coef", "std_bonus"],
     (1e-12, math.inf): ["desired_kl", "target_kl", "clip_coef", "max_grad_norm"],
     (1e-4, 10): ["init_std"],
-    (1, 10**9): ["disc_steps", "disc_replay_size", "motion_fps"],
+    (1, 10**9): ["disc_replay_size", "motion_fps"],
     (1e-9, 10**9): ["motion_weights"],
     (2, 10**9): ["disc_batch_size"],
     (2, 100): ["disc_frames"],

@@ -63,6 +63,16 @@ def read_object(text: str, option: str) -> dict[str, Any]:
     raise KitError(f"""{option} {text} will not do: it must be a JSON object, such as '{{"name": 1}}'.""")
 
 
+def arguments(args: Any) -> dict[str, Any]:
+    """--env-kwargs, and --motions too for an env that is registered with an argument of that name."""
+    kwargs, motions = json.loads(args.env_kwargs), getattr(args, "motions", ())
+    if not motions or "motions" not in find_spec(args.env_id).kwargs:
+        return kwargs
+    if "motions" in kwargs:
+        raise KitError("Give the clips with --motions or in --env-kwargs, not both.")
+    return kwargs | {"motions": list(motions)}
+
+
 def construct(build: Callable, env_id: str, kwargs: dict[str, Any]) -> Any:
     """`build(**kwargs)`, where those come from --env-kwargs."""
     try:

@@ -16,7 +16,7 @@ import numpy as np
 from ppo_kit import checkpoints, checkup, env_state, export, memory, policy, ranks, video
 from ppo_kit.errors import KitError
 from ppo_kit.files import check_writable, write_file
-from ppo_kit.flags import of_unsaved_run, read_summary
+from ppo_kit.flags import export_path, of_task, of_unsaved_run, read_summary
 from ppo_kit.script import Script
 from ppo_kit.streams import Signals, guarded_output
 
@@ -41,7 +41,7 @@ def attend(names: dict[str, Any], run: Any, envs: Any) -> Iterator[Any]:
             ranks.follow_rank_0(attended, script)
             yield attended if ranks.rank() == 0 else ranks.Follower(run, signals)
             if ranks.rank() == 0 and args.export and run.last_move and not args.check:
-                export.to_onnx(attended.agent, args.export, run.record.get("deployment", {}))
+                export.to_onnx(attended.agent, export_path(args, run.folder), run.record.get("deployment", {}))
         except Exception:
             signals.leave_if_asked()  # an env may turn the exit into an error of its own
             raise
@@ -132,6 +132,8 @@ class AttendedRun:
         run = self.run
         self.is_entered = True
         print(*(f"{name}: {size}" for name, size in checkpoints.spaces_of(self.agent).items()), sep="\n")
+        if carried := [self.script.flag(name, x) for name, x in of_task(self.args).items() if vars(self.args)[name] == x]:
+            print("The task's own flags:", *carried)
         source, kept = Path(self.script.__file__).read_bytes(), run.folder / Path(self.script.__file__).name
         if kept.exists() and kept.read_bytes() != source:  # edited since the run began: keep both
             kept = kept.with_stem(f"{kept.stem}_from_step_{run.global_step}")
@@ -252,7 +254,7 @@ def show(names: dict[str, Any], agent: Any, envs: Any, saved: dict[str, Any], ar
         write_file(film, video.film(script, agent, args, state))
         print(f"Video: {film}")
     if args.export:
-        export.to_onnx(agent, args.export, saved["run"].get("deployment", {}))
+        export.to_onnx(agent, export_path(args, Path(args.run_dir or path.parent)), saved["run"].get("deployment", {}))
     if args.watch:
         video.watch(script, agent, args, state)
     return script.evaluate(agent, args, state)

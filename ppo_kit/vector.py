@@ -4,7 +4,6 @@ import collections
 import contextlib
 import copy
 import functools
-import json
 import math
 import operator
 import warnings
@@ -166,7 +165,7 @@ class VectorEnvs:
 def make(args: Any, num_envs: int, make_layout: Callable) -> VectorEnvs | None:
     """The env's `vector_entry_point`, or None if its single form is the safer one."""
     spec = registry.find_spec(args.env_id)
-    env = registry.construct(functools.partial(gym.make_vec, spec, num_envs), args.env_id, json.loads(args.env_kwargs))
+    env = registry.construct(functools.partial(gym.make_vec, spec, num_envs), args.env_id, registry.arguments(args))
     layout = make_layout(env.single_observation_space, args)
     mode, modes = env.metadata.get("autoreset_mode"), gym.vector.AutoresetMode
     if type(env) is gym.vector.SyncVectorEnv:  # its own reset would write over a final observation that is reused

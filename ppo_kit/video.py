@@ -28,13 +28,15 @@ def steps_a_second(env: Any) -> float:
     return (sim.metadata.get("render_fps") or 1 / getattr(sim, "dt", 1 / MAX_FPS)) / repeats
 
 
-def film(script: Any, agent: Any, args: Any, env_state: dict[str, Any], seconds: float = MAX_SECONDS) -> bytes:
+def film(script: Any, agent: Any, args: Any, env_state: dict[str, Any], seconds: float | None = None) -> bytes:
     """The start of the first evaluation episode as an mp4, small and without effects: software rendering is slow."""
     with script.own_envs(args, 1, render_mode="rgb_array") as envs:
         sim, fps = envs.envs[0].unwrapped, steps_a_second(envs.envs[0])
         if renderer := getattr(sim, "mujoco_renderer", None):
             renderer.width, renderer.height = min(renderer.width, 320), min(renderer.height, 240)
-            sim.model.vis.quality.offsamples = sim.model.light_castshadow[:] = sim.model.mat_reflectance[:] = 0
+            model = renderer.model
+            model.vis.quality.offsamples = model.light_castshadow[:] = model.mat_reflectance[:] = 0
+        seconds = seconds or getattr(sim, "video_seconds", MAX_SECONDS)
         stride = math.ceil(fps / MAX_FPS)
         frames: list[np.ndarray] = []
         for t, (step, _) in enumerate(script.play(agent, envs, args, env_state)):

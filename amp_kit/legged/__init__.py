@@ -1,1 +1,1 @@
-"""`Robot-v0`: any legged MJCF model, told a velocity. See docs/own-robot.md."""
+"""Any legged MJCF model, told a velocity (docs/own-robot.md) or performing clips (docs/tracking.md)."""

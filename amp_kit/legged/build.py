@@ -6,8 +6,9 @@ import math
 import mujoco
 import numpy as np
 
+from amp_kit import humanoid
 from amp_kit.bodies import count_contacts
-from amp_kit.legged.description import Description, matching
+from amp_kit.legged.description import HUMANOID, Description, matching
 from ppo_kit.errors import KitError
 
 FREE, BALL, SLIDE, HINGE = range(4)
@@ -16,6 +17,7 @@ PLANE = mujoco.mjtGeom.mjGEOM_PLANE
 
 @dataclasses.dataclass(frozen=True)
 class Build:
+    spec: mujoco.MjSpec
     model: mujoco.MjModel  # with one position servo for each of `joints`
     root: int
     joints: list[int]  # the driven ones, in the model's order; the arrays below have a number for each
@@ -28,10 +30,24 @@ class Build:
     frame_skip: int
 
 
+def read_model(description: Description, visuals: bool = False) -> mujoco.MjSpec:
+    is_ours = description.model == HUMANOID
+    spec = humanoid.build_spec(planar=False) if is_ours else mujoco.MjSpec.from_file(description.model)
+    spec.compiler.discardvisual = not visuals
+    return spec
+
+
+def standalone_xml(description: Description) -> str | None:
+    """The model as it was given, without what is only for show. None if its physics needs other files."""
+    spec = read_model(description)
+    model = spec.compile()
+    spec.meshdir = spec.texturedir = ""
+    return None if model.nmesh or model.nhfield or any(texture.file for texture in spec.textures) else spec.to_xml()
+
+
 def build(description: Description, visuals: bool = False) -> Build:
     try:
-        spec = mujoco.MjSpec.from_file(description.model)
-        spec.compiler.discardvisual = not visuals
+        spec = read_model(description, visuals)
         floor = find_or_add_floor(spec)
         given = spec.compile()
     except ValueError as error:
@@ -73,7 +89,7 @@ def build(description: Description, visuals: bool = False) -> Build:
         camera.mode = mujoco.mjtCamLight.mjCAMLIGHT_TRACKCOM
     action_scale = description.per_joint("action_scale", names, 0.25)
     return Build(
-        spec.compile(), root, joints, feet, standing, stiffness, damping, torque_limit, action_scale, frame_skip
+        spec, spec.compile(), root, joints, feet, standing, stiffness, damping, torque_limit, action_scale, frame_skip
     )
 
 

@@ -15,6 +15,9 @@ import numpy as np
 from ppo_kit.errors import KitError
 
 MAX_BYTES, MAX_HISTORY = 2**20, 100
+COMMANDS = ("forward", "sideways", "turn")
+TASKS = ("walk", "track")  # a table of this name holds keys for that task alone
+HUMANOID = "amp_kit:humanoid"  # a `model` that is built, not read
 PerJoint = float | dict[str, float]  # one number for all, or patterns of joint names; a later pattern wins
 Range = float | Sequence[float]  # a number, or [low, high] to draw from in each episode
 
@@ -32,9 +35,11 @@ class Description:
     stiffness: PerJoint = dataclasses.field(default_factory=dict)
     damping: PerJoint = dataclasses.field(default_factory=dict)
     torque_limit: PerJoint = dataclasses.field(default_factory=dict)
+    speed_limit: PerJoint = dataclasses.field(default_factory=dict)
     default_pose: PerJoint = dataclasses.field(default_factory=dict)
     action_scale: PerJoint = dataclasses.field(default_factory=dict)
 
+    rewards: dict[str, float] = dataclasses.field(default_factory=dict)
     forward: Range = (0.0, 1.0)
     sideways: Range = (-0.2, 0.2)
     turn: Range = (-0.5, 0.5)
@@ -93,9 +98,10 @@ _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "history": (lambda x: type(x) is int and 1 <= x <= MAX_HISTORY, f"a whole number from 1 to {MAX_HISTORY}"),
     "feet": (_words, 'a list of body names, such as ["*_foot"]'),
     "sides": (lambda x: _words(x) and len(set(x)) == len(x) in (0, 2), 'two words, such as ["left", "right"]'),
-    "stiffness torque_limit action_scale": (_per_joint(_ABOVE_0), f"a number above 0, {_TABLE}"),
+    "stiffness torque_limit speed_limit action_scale": (_per_joint(_ABOVE_0), f"a number above 0, {_TABLE}"),
     "damping": (_per_joint(0), f"a number, 0 or more, {_TABLE}"),
     "default_pose": (_per_joint(-1e9), f"a number, {_TABLE}"),
+    "rewards": (lambda x: isinstance(x, dict) and all(map(_number, x.values())), "a table of weights"),
     "forward sideways turn": (_range(-1e3), "a number or [low, high]"),
     "randomize": (lambda x: isinstance(x, bool), "true or false"),
     "friction mass gains push_interval": (_range(_ABOVE_0), "a number or [low, high], above 0"),
@@ -105,8 +111,18 @@ _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
 KINDS = {key: kind for keys, kind in _KINDS.items() for key in keys.split()}
 
 
-def read_description(path: str | None, **overrides: Any) -> Description:
-    """The file's keys, with `overrides` laid over them. `model` comes back as a path from the working folder."""
+def overlaid(keys: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    keys = {key: x for key, x in keys.items() if not (key == "package" and "model" in overrides)}
+    for key, new in overrides.items():
+        if isinstance(new, dict) and key in keys:  # its patterns come after those that are there
+            old = keys[key] if isinstance(keys[key], dict) else {"*": keys[key]}
+            new = {pattern: x for pattern, x in old.items() if pattern not in new} | new
+        keys[key] = new
+    return keys
+
+
+def read_description(path: str | None, task: str = "walk", /, **overrides: Any) -> Description:
+    """The file's keys, then its table for `task`, then `overrides`. `model` becomes a path from the working folder."""
     keys: dict[str, Any] = {}
     if path is not None:
         try:
@@ -116,12 +132,13 @@ def read_description(path: str | None, **overrides: Any) -> Description:
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise KitError(f"cannot read the description {path} as TOML in UTF-8: {error}") from None
     folder = Path(path).parent if path and "model" not in overrides else Path()
-    keys = {key: x for key, x in keys.items() if not (key == "package" and "model" in overrides)}
-    for key, new in overrides.items():
-        if isinstance(new, dict) and key in keys:  # its patterns come after the file's
-            old = keys[key] if isinstance(keys[key], dict) else {"*": keys[key]}
-            new = {pattern: x for pattern, x in old.items() if pattern not in new} | new
-        keys[key] = new
+    tables = {name: keys.pop(name, {}) for name in TASKS}
+    if not all(isinstance(table, dict) for table in tables.values()):
+        raise KitError(f"{' and '.join(TASKS)} must be tables, such as [track]")
+    for key in COMMANDS if task == "track" else ():
+        if key in tables[task] | overrides:
+            raise KitError(f"{key} is a command for walking. Here the clip says where to go")
+    keys = overlaid(overlaid(keys, tables[task]), overrides)
     for key, value in keys.items():
         if key not in KINDS:
             near = difflib.get_close_matches(key, KINDS, n=1)
@@ -136,5 +153,6 @@ def read_description(path: str | None, **overrides: Any) -> Description:
         if not found or not found.submodule_search_locations:
             raise KitError(f"the model is in a package that is not installed: pip install {keys['package']}")
         folder = Path(next(iter(found.submodule_search_locations)))
-    keys["model"] = str(folder / keys["model"])
+    if keys["model"] != HUMANOID:
+        keys["model"] = str(folder / keys["model"])
     return Description(**keys)

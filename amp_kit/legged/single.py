@@ -8,25 +8,30 @@ import mujoco
 import numpy as np
 from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
 
+from amp_kit.legged.base import Legged
 from amp_kit.legged.build import build
+from amp_kit.legged.ghost import Stage
 from amp_kit.legged.task import Robots
+from amp_kit.legged.track import Performers
 
 
 class Robot(gym.Env):
     metadata = {"render_modes": ["human", "rgb_array"]}  # noqa: RUF012
+    batched: type[Legged] = Robots
+    passed_on: tuple[str, ...] = ("dt", "amp_names", "mirror", "deployment", "speed_limits")
 
     def __init__(self, render_mode: str | None = None, **description: Any) -> None:
-        self.robots, self.render_mode = Robots(1, **description), render_mode
+        self.robots: Any = self.batched(1, **description)
         self.robots.draw_start = lambda rng: self.draw_start(rng)
         self.draw_start: Any = lambda _: None
         self.observation_space = self.robots.single_observation_space
         self.action_space = self.robots.single_action_space
-        self.metadata = self.metadata | {"render_fps": 1 / self.dt}
+        self.render_mode, self.metadata = render_mode, self.metadata | {"render_fps": 1 / self.dt}
         if render_mode:
-            self.mujoco_renderer = MujocoRenderer(self.model, self.data, width=320, height=240, camera_name="track")
+            self.mujoco_renderer = MujocoRenderer(*self.scene(), width=320, height=240, camera_name="track")
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("dt", "amp_names", "mirror", "deployment"):
+        if name not in self.passed_on:
             raise AttributeError(name)
         return getattr(self.robots, name)
 
@@ -45,6 +50,11 @@ class Robot(gym.Env):
         self._data.qpos[:], self._data.qvel[:] = self.robots.data.qpos[0], self.robots.data.qvel[0]
         return self._data
 
+    def scene(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
+        """What is filmed, brought up to date."""
+        mujoco.mj_fwdPosition(self.model, self.data)
+        return self.model, self._data
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
         return self._observation(self.robots.reset(seed=seed, options=options)[0]), {}
@@ -54,13 +64,14 @@ class Robot(gym.Env):
         self.robots.steps += 1
         if self.render_mode == "human":
             self.render()
-        info = {"velocity_error": (self.robots.travel() - self.robots.command)[0]}
-        return self._observation(self.robots.observe()), float(rewards[0]), bool(terminated[0]), False, info
+        info = {key: x if key == "log" else x[0] for key, x in self.robots.info.items()}
+        obs, truncated = self._observation(self.robots.observe()), self.robots.out_of_time()
+        return obs, float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
 
     def render(self) -> Any:
         if not self.render_mode:
             return None
-        mujoco.mj_fwdPosition(self.model, self.data)
+        self.scene()
         return self.mujoco_renderer.render(self.render_mode)
 
     def close(self) -> None:
@@ -70,3 +81,17 @@ class Robot(gym.Env):
     @staticmethod
     def _observation(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {key: rows[0] for key, rows in batch.items()}
+
+
+class Performer(Robot):
+    batched = Performers
+    passed_on = ("dt", "deployment", "speed_limits", "clips", "practise", "try_clip", "problems")
+    video_seconds = 60
+
+    @cached_property
+    def stage(self) -> Stage:
+        return Stage(self.robots)
+
+    def scene(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
+        robots = self.robots
+        return self.stage.show(robots.data.qpos[0], robots.routine.qpos[robots.frame[0]])

@@ -70,7 +70,7 @@ def repeat(motion: BodyMotion, carry: np.ndarray, cycles: int) -> BodyMotion:
         roots.append((roots[-1] - roots[-1][0]) @ carry.T + roots[-1][-1])
         poses.append(carry @ poses[-1])
     root, pose = (np.concatenate([parts[0], *(part[1:] for part in parts[1:])]) for parts in (roots, poses))
-    return BodyMotion(motion.fps, root, pose)
+    return BodyMotion(motion.fps, root, pose, loops=True)
 
 
 def read_deepmimic(text: str, notes: list[str]) -> BodyMotion:

@@ -55,4 +55,5 @@ def humanoid_motion(motion: JointMotion) -> BodyMotion:
         world[segment], column = world[parent] @ turn, column + width
     for arm in (segment for segment in world if segment.endswith("arm")):
         world[arm] = world[arm] @ about("x", np.pi / 2 if arm.startswith("left") else -np.pi / 2)
-    return BodyMotion(motion.fps, motion.root, np.stack([world[segment] for segment in SEGMENTS], axis=1))
+    pose = np.stack([world[segment] for segment in SEGMENTS], axis=1)
+    return BodyMotion(motion.fps, motion.root, pose, loops=motion.loops)

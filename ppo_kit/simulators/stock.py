@@ -7,7 +7,7 @@ from pathlib import Path
 
 # The end of `make_envs` and all of `Envs`; `Layout.write`.
 PARTS = r"return vector\b.*?\ndef leaves\(|def write\(self, row.*?def select\("
-UNEDITED = {"d8890b76e1ccf1b8"}  # of every release
+UNEDITED = {"e5d6d4e39bcb07e1"}  # of every release
 
 
 def fingerprint(source: str) -> str:

@@ -1,0 +1,184 @@
+"""Copies of a robot that perform clips. Shapes: N copies, J driven joints, B bodies."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amp_kit.legged.base import Legged
+from amp_kit.legged.build import standalone_xml
+from amp_kit.legged.practice import Practice
+from amp_kit.legged.routine import Clip, Routine, base_columns, frames_before, make_routine, read_clip
+from amp_kit.preview import find_problems
+from ppo_kit.errors import KitError
+
+HUMANOID = str(Path(__file__).with_name("humanoid.toml"))
+MAX_FRAMES = 200_000  # of all clips and laps together: over an hour at 50 Hz
+MAX_HEIGHT_GAP, MAX_BODY_GAP, MAX_TURN = 0.3, 0.3, 1.0  # in standing heights, and in radians: beyond these it has failed
+
+
+class Gap(NamedTuple):
+    """The robot less the clip. Vectors are in the frame of the clip's base, with the robot turned to its heading."""
+
+    bodies: np.ndarray  # (N, B, 3) from the base
+    heights: np.ndarray  # of the base and each foot
+    velocity: np.ndarray
+    spin: np.ndarray
+    turn: np.ndarray  # the axis of the rotation from the clip's base to the robot's, times its sine
+    pose: np.ndarray
+    rate: np.ndarray
+    angle: np.ndarray  # (N,) of that rotation
+
+
+class Performers(Legged):
+    TASK = "track"
+    SENSED = {
+        "spin_error": (3, 0.2, "the base's angular velocity in its own frame, less the clip's `spin`"),
+        "turn_error": (3, 0.05, "(M32 - M23, M13 - M31, M21 - M12) / 2, where M = clip's orientation^-1 x the base's"),
+        "pose_error": (None, 0.01, "the joints' positions, less the clip's `pose`"),
+        "rate_error": (None, 1.0, "the joints' velocities, less the clip's `rate`"),
+        "last_action": (None, 0.0, "the policy's last output; zeros at the start"),
+    }
+
+    def __init__(self, num_envs: int, motions: Sequence[str] = (), laps: int = 2, **kwargs: Any) -> None:
+        if not kwargs.keys() & {"description", "model"}:
+            kwargs["description"] = HUMANOID
+        super().__init__(num_envs, **kwargs)
+        if isinstance(motions, str) or not all(isinstance(path, str) for path in motions):
+            raise KitError(f"motions is {motions!r}: it must be a list of files")
+        if type(laps) is not int or laps < 1:
+            raise KitError(f"laps is {laps!r}: it must be a whole number, 1 or more")
+        model, robot = self.model, self.robot
+        self.marks = np.searchsorted(self.bodies, [robot.root, *robot.feet])  # among the bodies
+        self.limits = np.where(model.jnt_limited[robot.joints, None], model.jnt_range[robot.joints], [-1e9, 1e9]).T
+        self.clips = [read_clip(path, model, self.dt) for path in motions]
+        if (total := sum(len(clip.qpos) * (laps if clip.loops else 1) for clip in self.clips)) > MAX_FRAMES:
+            raise KitError(f"the clips and their laps last {total:,} steps, and may last {MAX_FRAMES:,}")
+
+        standing = Clip("", np.tile(robot.standing, (2, 1)), False)  # `convert` needs the robot before there is a clip
+        routines = [make_routine(self, clip, laps) for clip in self.clips or [standing]]
+        self.routine = Routine(*map(np.concatenate, zip(*routines, strict=True)))
+        lengths = np.array([len(routine.time) for routine in routines])
+        starts = lengths.cumsum() - lengths
+        self.spans = np.c_[starts, starts + frames_before(self.dt), starts + lengths - 1]  # stand, clip, last frame
+        self.frame, self.goal = np.zeros((2, num_envs), int)  # where each copy is, and where its episode ends
+        self.practice: Practice | None = None
+        self.trial: tuple[int, int] | None = None
+        self.is_aided = True
+
+    def practise(self, share: float, weights: Sequence[float]) -> None:
+        """For training: short episodes, of which `share` start within a clip. Others go from stand to stand."""
+        self.practice = Practice(self.spans, self.dt, share, np.array(weights or [1.0] * len(self.spans)))
+
+    def try_clip(self, clip: int, whole: bool = False, aided: bool = True) -> None:
+        """For scoring: every episode is this clip, from first frame to last, or `whole`, from stand to stand. Unless
+        `aided`, the clip's poses go straight to the servos, and actions count for nothing."""
+        start, first, last = self.spans[clip]
+        self.trial = (start, last) if whole else (first, first + len(self.clips[clip].qpos) - 1)
+        self.is_aided = aided
+
+    def problems(self) -> list[str]:
+        """What in the clips the robot cannot do, and when."""
+        found = [(clip.name, find_problems(self.model, clip.qpos, 1 / self.dt, self.speed_limits)) for clip in self.clips]
+        return [f"{name}: {line}" for name, lines in found for line in lines or ["within the robot's limits"]]
+
+    def begin(self, copy: int, rng: np.random.Generator) -> None:
+        if not self.clips:
+            raise KitError("this task needs clips to perform: give ppo_amp.py --motions FILE.npz")
+        if self.practice:
+            frame = self.practice.draw(rng)
+            goal = min(frame + self.practice.length, self.spans[self.practice.owner[frame], 2])
+        else:
+            frame, goal = self.trial or self.spans[rng.integers(len(self.spans)), ::2]
+        self.frame[copy], self.goal[copy] = frame, goal
+        self.put(copy, self.randomize(copy, rng, self.routine.qpos[frame]), self.routine.qvel[frame])
+        self.last_action[copy], self.last_target[copy] = 0, self.routine.target[frame].clip(*self.limits)
+
+    def targets(self, actions: np.ndarray) -> np.ndarray:
+        if not self.is_aided:
+            return self.routine.qpos[self.frame + 1][:, self.columns].clip(*self.limits)
+        return (self.routine.target[self.frame] + self.robot.action_scale * actions).clip(*self.limits)
+
+    def judge(self) -> np.ndarray:
+        self.frame = np.minimum(self.frame + 1, self.goal)
+        self.gap = gap = self.compare()
+        error = np.linalg.norm(gap.bodies, axis=2).mean(1)
+        failed = (np.abs(gap.heights).max(1) > MAX_HEIGHT_GAP * self.height) | (gap.angle > MAX_TURN)
+        failed |= error > MAX_BODY_GAP * self.height
+        self.info = {"log": {"tracking_error": error.mean()}}
+        if self.practice:
+            self.practice.count(self.frame, failed)
+            self.info["log"]["failures_per_clip"] = self.practice.hazard.sum() / len(self.spans)
+        else:
+            drift = self.xpos[:, self.robot.root, :2] - self.routine.places[self.frame, 0, :2]
+            self.info |= dict(tracking_error=error, drift=np.hypot(*drift.T), clip_time=self.routine.time[self.frame])
+            self.info["success"] = self.out_of_time() & ~failed
+        return failed
+
+    def out_of_time(self) -> np.ndarray:
+        return self.frame == self.goal
+
+    def compare(self) -> Gap:
+        clip, root = self.routine, self.robot.root
+        wanted, places = clip.rotation[self.frame], clip.places[self.frame]
+        relative = self.xmat[:, root] @ wanted.transpose(0, 2, 1)
+        yaw = np.arctan2(relative[:, 1, 0] - relative[:, 0, 1], relative[:, 0, 0] + relative[:, 1, 1])
+        cos, sin = np.cos(yaw)[:, None], np.sin(yaw)[:, None]
+        x, y, z = wanted.transpose(1, 0, 2)
+        facing = np.stack([cos * x - sin * y, sin * x + cos * y, z], 1)  # the clip's base, at the robot's heading
+        own = self.xpos[:, self.bodies]
+        velocity = self.data.qvel[:, None, self.linear] @ facing - clip.qvel[self.frame, None, self.linear] @ wanted
+        spin, turn, pose, rate, _ = self.errors(slice(None))
+        return Gap(
+            bodies=(own - own[:, :1]) @ facing - (places - places[:, :1]) @ wanted,
+            heights=own[:, self.marks, 2] - places[:, self.marks, 2],
+            velocity=velocity[:, 0],
+            spin=spin,
+            turn=turn,
+            pose=pose,
+            rate=rate,
+            angle=np.arccos(((np.trace(relative, axis1=1, axis2=2) - 1) / 2).clip(-1, 1)),
+        )
+
+    def errors(self, copies: slice) -> tuple[np.ndarray, ...]:
+        """The terms of SENSED."""
+        clip, frame = self.routine, self.frame[copies]
+        relative = clip.rotation[frame].transpose(0, 2, 1) @ self.xmat[copies, self.robot.root]
+        turn = (relative - relative.transpose(0, 2, 1))[:, [2, 0, 1], [1, 2, 0]] / 2
+        pose, rate = self.data.qpos[copies] - clip.qpos[frame], self.data.qvel[copies] - clip.qvel[frame]
+        return rate[:, self.angular], turn, pose[:, self.columns], rate[:, self.dofs], self.last_action[copies]
+
+    def sense(self, copies: slice) -> np.ndarray:
+        return np.concatenate(self.errors(copies), 1)
+
+    def observe(self) -> dict[str, np.ndarray]:
+        gap, cue = self.compare(), self.routine.cue[self.frame]
+        ends = gap.bodies[:, np.searchsorted(self.bodies, self.ends)].reshape(self.num_envs, -1)
+        difference = np.concatenate([ends, gap.heights, gap.velocity, gap.spin, gap.turn, gap.pose, gap.rate], 1)
+        unseen = self.data.sensordata[:, 1:] > 0, self.dynamics
+        return {
+            "policy": np.concatenate([self.frames.reshape(self.num_envs, -1), cue], 1),
+            "critic": np.concatenate([difference, self.last_action, cue, *unseen], 1),
+            "amp": difference,
+        }
+
+    @property
+    def deployment(self) -> dict[str, Any]:
+        clips = []
+        for clip, (start, first, last) in zip(self.clips, self.spans.tolist(), strict=False):
+            part = Routine(*(table[start : last + 1] for table in self.routine))
+            tables = dict(
+                orientation=part.qpos[:, base_columns(self.model)[1]],
+                spin=part.qvel[:, self.angular],
+                pose=part.qpos[:, self.columns],
+                rate=part.qvel[:, self.dofs],
+                target=part.target,
+                cue=part.cue,
+            )
+            about = dict(name=Path(clip.name).stem, frames=len(part.time), loops=clip.loops)
+            about |= dict(first=first - start, last=first - start + len(clip.qpos) - 1)
+            clips.append(about | {name: base64.b64encode(x.astype("<f4").tobytes()).decode() for name, x in tables.items()})
+        mjcf = standalone_xml(self.description)
+        return super().deployment | {"joint_limits": self.limits.T.tolist(), "clips": clips, "mjcf": mjcf}
