@@ -4,7 +4,7 @@ import gymnasium as gym
 import pytest
 import torch
 
-from benchmark.batched_task import EPISODE_STEPS, HALF_RAIL
+from benchmark.batched_task import HALF_RAIL, SwingUp
 
 
 def make(num_envs, seed=0, device="cpu"):
@@ -36,14 +36,14 @@ def test_episodes_end_within_the_step_and_keep_their_final_observation():
     envs, _ = make(2)
     assert envs.metadata["autoreset_mode"] is gym.vector.AutoresetMode.SAME_STEP
     ends = []
-    for step in range(1, EPISODE_STEPS + 1):
+    for step in range(1, SwingUp.episode_steps + 1):
         obs, _, terminated, truncated, info = envs.step(torch.tensor([[0.0], [1.0]]))
         if terminated[1]:
             assert info["final_obs"][1, 0] > HALF_RAIL and abs(obs[1, 0]) <= 0.1
         if terminated[0] or truncated.any():
             ends.append((step, terminated[0].item(), truncated.tolist()))
         assert torch.equal(obs[~(terminated | truncated)], info["final_obs"][~(terminated | truncated)])
-    assert ends == [(EPISODE_STEPS, False, [True, False])]
+    assert ends == [(SwingUp.episode_steps, False, [True, False])]
 
 
 def test_a_step_never_reads_a_value_back_from_the_device():
