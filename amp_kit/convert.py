@@ -56,7 +56,9 @@ def convert_motion(
         if loop and isinstance(motion, JointMotion):
             motion = replace(motion, loops=True)
         if not human and not isinstance(motion, JointMotion):
-            raise KitError("BVH and DeepMimic clips go onto amp_kit:Humanoid2D-v0 or amp_kit:Humanoid3D-v0 only, or Track-v0")
+            raise KitError(
+                "BVH and DeepMimic clips go onto amp_kit:Humanoid2D-v0 or amp_kit:Humanoid3D-v0 only, or Track-v0"
+            )
         if isinstance(motion, Skeleton):
             motion = body_motion(motion, mapping or {}, up, notes, as_human)
         elif up or as_human:
@@ -81,7 +83,9 @@ def convert_motion(
     except KitError as error:
         raise KitError(f"{source}: {error}") from None
     if isinstance(motion, JointMotion):
-        notes += find_problems(model, qpos, motion.fps, speed_limits) or ["no limit violations and no floor penetration"]
+        notes += find_problems(model, qpos, motion.fps, speed_limits) or [
+            "no limit violations and no floor penetration"
+        ]
     seconds = (len(qpos) - 1) / motion.fps
     speed = np.linalg.norm(np.diff(motion.root[:, :2], axis=0), axis=1).sum() / seconds
     notes.append(f"clip: {len(qpos)} frames at {motion.fps:g} fps, {seconds:.2f} s, mean speed {speed:.2f} m/s")

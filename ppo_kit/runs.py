@@ -132,7 +132,9 @@ class AttendedRun:
         run = self.run
         self.is_entered = True
         print(*(f"{name}: {size}" for name, size in checkpoints.spaces_of(self.agent).items()), sep="\n")
-        if carried := [self.script.flag(name, x) for name, x in of_task(self.args).items() if vars(self.args)[name] == x]:
+        if carried := [
+            self.script.flag(name, x) for name, x in of_task(self.args).items() if vars(self.args)[name] == x
+        ]:
             print("The task's own flags:", *carried)
         source, kept = Path(self.script.__file__).read_bytes(), run.folder / Path(self.script.__file__).name
         if kept.exists() and kept.read_bytes() != source:  # edited since the run began: keep both

@@ -46,14 +46,15 @@ def velocity(task: Any) -> np.ndarray:
     return near(task.gap.velocity, 0.25 * task.height**0.5)
 
 
-def spin(task: Any) -> np.ndarray:
-    return near(task.gap.spin, 1.0)
+def balance(task: Any) -> np.ndarray:
+    """An action moves the capture point at once, where the fall that it foretells is a second away."""
+    return near(task.gap.balance, 0.05 * task.height)
 
 
 SHARED: dict[Callable, float] = {action_rate: 0}
 WEIGHTS: dict[str, dict[Callable, float]] = {
     "walk": {speed: 0.7, turning: 0.3} | SHARED,
-    "track": {bodies: 0.3, heights: 0.15, joints: 0.1, orientation: 0.2, velocity: 0.2, spin: 0.05} | SHARED,
+    "track": {bodies: 0.25, balance: 0.2, heights: 0.15, joints: 0.1, orientation: 0.15, velocity: 0.15} | SHARED,
 }
 
 

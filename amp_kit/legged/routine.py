@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
-from scipy.ndimage import gaussian_filter1d, maximum_filter1d
+from scipy.ndimage import find_objects, gaussian_filter1d, label, maximum_filter1d
 from scipy.spatial.transform import Rotation
 
 from amp_kit.floor import clearances, solid_geoms
-from amp_kit.legged.feedforward import servo_targets
+from amp_kit.legged.feedforward import feedforward
 from amp_kit.loading import check_frames, fit_qpos, read_motion
 
 STAND_BEFORE, TRANSITION, STAND_AFTER = 0.4, 1.2, 1.0  # seconds
@@ -23,7 +23,11 @@ class Routine(NamedTuple):
     qvel: np.ndarray
     rotation: np.ndarray  # (F, 3, 3) of the base
     places: np.ndarray  # (F, B, 3) of the robot's bodies, the base first
+    centre: np.ndarray  # (F, 3) of mass
+    travel: np.ndarray  # (F, 3) its velocity over the step before
+    pace: np.ndarray  # its greatest speed about then
     target: np.ndarray  # (F, J) for the servos, before the policy's correction
+    torque: np.ndarray  # (F, J) that they add to their own
     cue: np.ndarray  # (F, any) what the policy is told of this moment and the next
     time: np.ndarray  # seconds from the clip's first frame; negative before it
 
@@ -48,23 +52,24 @@ def frames_before(dt: float) -> int:
 
 def make_routine(task: Any, clip: Clip, laps: int) -> Routine:
     model, dt = task.model, task.dt
-    danced = above_the_floor(model, clip.qpos, dt)
+    danced = with_true_flights(task, above_the_floor(model, clip.qpos, dt))
     if clip.loops:
         danced = repeated(task, danced, laps)
     before, after = to_a_stand(task, danced[::-1], STAND_BEFORE), to_a_stand(task, danced, STAND_AFTER)
     qpos = np.concatenate([before[::-1], danced, after])
     steps = displacements(model, qpos[:-1], qpos[1:]) / dt
     qvel = (np.r_[steps[:1], steps] + np.r_[steps, steps[-1:]]) / 2
-    rotation, places = locate(task, qpos)
-    target = servo_targets(task, qpos, qvel)
+    rotation, places, centre = locate(task, qpos)
+    travel = gaussian_filter1d(np.diff(centre, axis=0, prepend=centre[:1]) / dt, 0.03 / dt, axis=0)
+    pace = maximum_filter1d(np.linalg.norm(travel, axis=1), 2 * round(0.3 / dt) + 1)
+    servos = np.array([qpos[:, task.columns], feedforward(task, qpos, qvel)])
+    target, torque = (servos + np.concatenate([servos[:, 1:], servos[:, -1:]], 1)) / 2  # for the middle of the step
 
     frames, lap = np.arange(len(qpos)) - len(before), len(clip.qpos) - 1
     on_the_clock = frames - lap * np.clip(frames // lap, 0, laps - 1) * clip.loops  # every lap reads the same
     angles = 2 * np.pi * np.clip(on_the_clock * dt, -TRANSITION, lap * dt + TRANSITION)[:, None] / CLOCKS
-    import os
-    if os.environ.get("NOCLOCK"): angles = angles * 0
     cue = np.concatenate([describe(task, qpos, qvel, rotation, places), np.sin(angles), np.cos(angles)], 1)
-    return Routine(qpos, qvel, rotation, places, target, cue, frames * dt)
+    return Routine(qpos, qvel, rotation, places, centre, travel, pace, target, torque, cue, frames * dt)
 
 
 def describe(task: Any, qpos: np.ndarray, qvel: np.ndarray, rotation: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -79,15 +84,16 @@ def describe(task: Any, qpos: np.ndarray, qvel: np.ndarray, rotation: np.ndarray
     return np.concatenate([part.reshape(len(qpos), -1) for part in parts], 1)
 
 
-def locate(task: Any, qpos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The base's rotation and the bodies' places in each pose."""
-    data, rotations, places = mujoco.MjData(task.model), [], []
+def locate(task: Any, qpos: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The base's rotation, the bodies' places and the centre of mass in each pose."""
+    data, positions, rotations = mujoco.MjData(task.model), [], []
     for pose in qpos:
         data.qpos[:] = pose
         mujoco.mj_kinematics(task.model, data)
-        rotations.append(data.xmat[task.robot.root].reshape(3, 3).copy())
-        places.append(data.xpos[task.bodies])
-    return np.array(rotations), np.array(places)
+        positions.append(data.xpos.copy())
+        rotations.append(data.xmat.reshape(-1, 3, 3).copy())
+    xpos, xmat = np.array(positions), np.array(rotations)
+    return xmat[:, task.robot.root], xpos[:, task.bodies], task.centre_of(xpos, xmat)
 
 
 def displacements(model: mujoco.MjModel, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -107,6 +113,20 @@ def above_the_floor(model: mujoco.MjModel, qpos: np.ndarray, dt: float) -> np.nd
     depth, qpos = np.maximum(-lowest(model, qpos), 0), qpos.copy()
     lift = gaussian_filter1d(maximum_filter1d(depth, 2 * round(0.06 / dt) + 1), 0.04 / dt)
     qpos[:, base_columns(model)[0].start + 2] += lift
+    return qpos
+
+
+def with_true_flights(task: Any, qpos: np.ndarray) -> np.ndarray:
+    """In the air, the centre of mass is put on the parabola from take-off to landing. A clip's often swerves, which
+    no policy can follow. What is far from any parabola, such as a clip that hovers, is left as it is."""
+    centre, qpos = locate(task, qpos)[2], qpos.copy()
+    for (air,) in find_objects(label(lowest(task.model, qpos) > 0.04 * task.height)[0]):
+        if air.start and air.stop < len(qpos):
+            times = np.arange(1, air.stop - air.start + 2)[:, None] * task.dt
+            since, left, ends = times[:-1], times[-1] - times[:-1], centre[[air.start - 1, air.stop]]
+            parabola = (left * ends[0] + since * ends[1]) / times[-1] - task.model.opt.gravity * since * left / 2
+            if np.abs(shift := parabola - centre[air]).max() < 0.3 * task.height:
+                qpos[air, base_columns(task.model)[0]] += shift
     return qpos
 
 

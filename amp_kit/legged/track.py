@@ -16,7 +16,8 @@ from ppo_kit.errors import KitError
 
 HUMANOID = str(Path(__file__).with_name("humanoid.toml"))
 MAX_FRAMES = 200_000  # of all clips and laps together: over an hour at 50 Hz
-MAX_HEIGHT_GAP, MAX_BODY_GAP, MAX_TURN = 0.3, 0.3, 1.0  # in standing heights, and in radians: beyond these it has failed
+MAX_HEIGHT_GAP, MAX_TURN = 0.3, 1.0  # in standing heights, and in radians: beyond these it has failed
+MAX_IMBALANCE = 0.3  # in standing heights: beyond this a training episode ends too
 
 
 class Gap(NamedTuple):
@@ -24,7 +25,9 @@ class Gap(NamedTuple):
 
     bodies: np.ndarray  # (N, B, 3) from the base
     heights: np.ndarray  # of the base and each foot
-    velocity: np.ndarray
+    centre: np.ndarray  # of mass, from the middle of the feet
+    velocity: np.ndarray  # of that centre
+    balance: np.ndarray  # the capture point: where the feet would have to be for that centre to come to rest
     spin: np.ndarray
     turn: np.ndarray  # the axis of the rotation from the clip's base to the robot's, times its sine
     pose: np.ndarray
@@ -50,9 +53,12 @@ class Performers(Legged):
             raise KitError(f"motions is {motions!r}: it must be a list of files")
         if type(laps) is not int or laps < 1:
             raise KitError(f"laps is {laps!r}: it must be a whole number, 1 or more")
-        model, robot = self.model, self.robot
+        model, robot, self.laps = self.model, self.robot, laps
         self.marks = np.searchsorted(self.bodies, [robot.root, *robot.feet])  # among the bodies
         self.limits = np.where(model.jnt_limited[robot.joints, None], model.jnt_range[robot.joints], [-1e9, 1e9]).T
+        self.shares = model.body_mass * (model.body_rootid == robot.root) / model.body_subtreemass[robot.root]
+        self.toppling = (self.height / 9.81) ** 0.5  # seconds
+        self.centre, self.travel = np.zeros((2, num_envs, 3))  # of mass, and its velocity over the last step
         self.clips = [read_clip(path, model, self.dt) for path in motions]
         if (total := sum(len(clip.qpos) * (laps if clip.loops else 1) for clip in self.clips)) > MAX_FRAMES:
             raise KitError(f"the clips and their laps last {total:,} steps, and may last {MAX_FRAMES:,}")
@@ -81,7 +87,9 @@ class Performers(Legged):
 
     def problems(self) -> list[str]:
         """What in the clips the robot cannot do, and when."""
-        found = [(clip.name, find_problems(self.model, clip.qpos, 1 / self.dt, self.speed_limits)) for clip in self.clips]
+        found = [
+            (clip.name, find_problems(self.model, clip.qpos, 1 / self.dt, self.speed_limits)) for clip in self.clips
+        ]
         return [f"{name}: {line}" for name, lines in found for line in lines or ["within the robot's limits"]]
 
     def begin(self, copy: int, rng: np.random.Generator) -> None:
@@ -94,21 +102,32 @@ class Performers(Legged):
             frame, goal = self.trial or self.spans[rng.integers(len(self.spans)), ::2]
         self.frame[copy], self.goal[copy] = frame, goal
         self.put(copy, self.randomize(copy, rng, self.routine.qpos[frame]), self.routine.qvel[frame])
-        self.last_action[copy], self.last_target[copy] = 0, self.routine.target[frame].clip(*self.limits)
+        self.centre[copy] = self.centre_of(self.xpos[copy], self.xmat[copy])
+        self.travel[copy] = self.routine.travel[frame]
+        self.last_action[copy], self.last_target[copy] = 0, self.aim(frame, 0)
 
     def targets(self, actions: np.ndarray) -> np.ndarray:
+        return self.aim(self.frame, actions)
+
+    def aim(self, frame: Any, actions: Any) -> np.ndarray:
+        """Motors take a target, which stays within the joint's limits, and a torque. Our servos take both as one."""
+        target, torque = self.routine.target[frame], self.routine.torque[frame]
         if not self.is_aided:
-            return self.routine.qpos[self.frame + 1][:, self.columns].clip(*self.limits)
-        return (self.routine.target[self.frame] + self.robot.action_scale * actions).clip(*self.limits)
+            return target.clip(*self.limits)
+        return (target + self.robot.action_scale * actions).clip(*self.limits) + torque / self.robot.stiffness
 
     def judge(self) -> np.ndarray:
         self.frame = np.minimum(self.frame + 1, self.goal)
+        before, self.centre = self.centre, self.centre_of(self.xpos, self.xmat)
+        self.travel = (self.centre - before) / self.dt
         self.gap = gap = self.compare()
         error = np.linalg.norm(gap.bodies, axis=2).mean(1)
-        failed = (np.abs(gap.heights).max(1) > MAX_HEIGHT_GAP * self.height) | (gap.angle > MAX_TURN)
-        failed |= error > MAX_BODY_GAP * self.height
+        failed = (np.abs(gap.heights[:, 0]) > MAX_HEIGHT_GAP * self.height) | (gap.angle > MAX_TURN)
         self.info = {"log": {"tracking_error": error.mean()}}
         if self.practice:
+            # Most of a fall is beyond saving, and teaches nothing. A vigorous move has more leeway.
+            limit = MAX_IMBALANCE * self.height + 0.5 * self.toppling * self.routine.pace[self.frame]
+            failed |= np.linalg.norm(gap.balance, axis=1) > limit
             self.practice.count(self.frame, failed)
             self.info["log"]["failures_per_clip"] = self.practice.hazard.sum() / len(self.spans)
         else:
@@ -120,6 +139,10 @@ class Performers(Legged):
     def out_of_time(self) -> np.ndarray:
         return self.frame == self.goal
 
+    def centre_of(self, xpos: np.ndarray, xmat: np.ndarray) -> np.ndarray:
+        """The centre of mass, with the masses that the model has before any randomization."""
+        return self.shares @ (xpos + np.einsum("...bij,bj->...bi", xmat, self.model.body_ipos))
+
     def compare(self) -> Gap:
         clip, root = self.routine, self.robot.root
         wanted, places = clip.rotation[self.frame], clip.places[self.frame]
@@ -129,12 +152,17 @@ class Performers(Legged):
         x, y, z = wanted.transpose(1, 0, 2)
         facing = np.stack([cos * x - sin * y, sin * x + cos * y, z], 1)  # the clip's base, at the robot's heading
         own = self.xpos[:, self.bodies]
-        velocity = self.data.qvel[:, None, self.linear] @ facing - clip.qvel[self.frame, None, self.linear] @ wanted
+        feet, wanted_feet = own[:, self.marks[1:]].mean(1), places[:, self.marks[1:]].mean(1)
+        ours = np.stack([self.centre - feet, self.travel], 1) @ facing
+        theirs = np.stack([clip.centre[self.frame] - wanted_feet, clip.travel[self.frame]], 1) @ wanted
+        centre, velocity = (ours - theirs).transpose(1, 0, 2)
         spin, turn, pose, rate, _ = self.errors(slice(None))
         return Gap(
             bodies=(own - own[:, :1]) @ facing - (places - places[:, :1]) @ wanted,
             heights=own[:, self.marks, 2] - places[:, self.marks, 2],
-            velocity=velocity[:, 0],
+            centre=centre,
+            velocity=velocity,
+            balance=centre + self.toppling * velocity,
             spin=spin,
             turn=turn,
             pose=pose,
@@ -156,7 +184,8 @@ class Performers(Legged):
     def observe(self) -> dict[str, np.ndarray]:
         gap, cue = self.compare(), self.routine.cue[self.frame]
         ends = gap.bodies[:, np.searchsorted(self.bodies, self.ends)].reshape(self.num_envs, -1)
-        difference = np.concatenate([ends, gap.heights, gap.velocity, gap.spin, gap.turn, gap.pose, gap.rate], 1)
+        whole = gap.heights, gap.centre, gap.velocity, gap.spin, gap.turn
+        difference = np.concatenate([ends, *whole, gap.pose, gap.rate], 1)
         unseen = self.data.sensordata[:, 1:] > 0, self.dynamics
         return {
             "policy": np.concatenate([self.frames.reshape(self.num_envs, -1), cue], 1),
@@ -169,16 +198,23 @@ class Performers(Legged):
         clips = []
         for clip, (start, first, last) in zip(self.clips, self.spans.tolist(), strict=False):
             part = Routine(*(table[start : last + 1] for table in self.routine))
+            laps = self.laps if clip.loops else 1
             tables = dict(
                 orientation=part.qpos[:, base_columns(self.model)[1]],
                 spin=part.qvel[:, self.angular],
                 pose=part.qpos[:, self.columns],
                 rate=part.qvel[:, self.dofs],
                 target=part.target,
+                torque=part.torque,
                 cue=part.cue,
             )
-            about = dict(name=Path(clip.name).stem, frames=len(part.time), loops=clip.loops)
+            about = dict(name=Path(clip.name).stem, frames=len(part.time), loops=clip.loops, laps=laps)
             about |= dict(first=first - start, last=first - start + len(clip.qpos) - 1)
-            clips.append(about | {name: base64.b64encode(x.astype("<f4").tobytes()).decode() for name, x in tables.items()})
+            clips.append(about | {name: as_text(table) for name, table in tables.items()})
         mjcf = standalone_xml(self.description)
         return super().deployment | {"joint_limits": self.limits.T.tolist(), "clips": clips, "mjcf": mjcf}
+
+
+def as_text(table: np.ndarray) -> str:
+    """Little-endian float32 in base64. Rounded, it is the same on every machine."""
+    return base64.b64encode((table.round(5) + 0.0).astype("<f4").tobytes()).decode()
