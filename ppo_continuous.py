@@ -1092,7 +1092,7 @@ def check_args(args: Args) -> None:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """Typed flags win over those of the run in --run-dir or --checkpoint, or else the task's, and those over the defaults."""
+    """Typed flags win over those of --run-dir, --checkpoint or else the task, and those over the defaults."""
     words = kit.flags.read(Args, argv) if kit else argv  # it knows more spellings, such as W&B's, and groups --help
     args, ours = tyro.cli(Args, args=words), "run_dir|evaluate|watch|check|edited_policy"
     if (path := starting_point(args)) and args.checkpoint and path == Path(args.checkpoint):

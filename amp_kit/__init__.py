@@ -47,7 +47,11 @@ _TRACKING = dict(
     best_by_style=False,
     motion_reset_prob=0.92,
     hidden_sizes=(256, 128),
-    gamma=0.97,
+    init_std=0.12,
+    std_bonus=0.15,
+    smooth_coef=0.004,
+    gamma=0.98,
+    desired_kl=0.04,
     eval_interval=100,
     eval_episodes=32,
 )

@@ -13,8 +13,8 @@ import torch
 
 from ppo_kit import env_state, video
 from ppo_kit.errors import KitError
-from ppo_kit.flags import IN_THE_RUN
 from ppo_kit.files import check_writable
+from ppo_kit.flags import IN_THE_RUN
 from ppo_kit.vector import any_actions
 
 

@@ -1,5 +1,10 @@
 """A clip as a whole performance: from the default stand into it, and back. Shapes: F frames, J joints, B bodies."""
 
+import dataclasses
+import functools
+import hashlib
+import pickle
+import weakref
 from typing import Any, NamedTuple
 
 import mujoco
@@ -8,7 +13,7 @@ from scipy.ndimage import find_objects, gaussian_filter1d, label, maximum_filter
 from scipy.spatial.transform import Rotation
 
 from amp_kit.floor import clearances, solid_geoms
-from amp_kit.legged.feedforward import feedforward
+from amp_kit.legged.dynamics import balanced, feedforward
 from amp_kit.loading import check_frames, fit_qpos, read_motion
 
 STAND_BEFORE, TRANSITION, STAND_AFTER = 0.4, 1.2, 1.0  # seconds
@@ -19,6 +24,8 @@ CLOCKS = 0.4 * 2.0 ** np.arange(6)  # periods in seconds. They tell apart the mo
 class Routine(NamedTuple):
     """A row for each control step."""
 
+    given: np.ndarray  # the clip's own qpos, before it is balanced
+    moved: np.ndarray  # (F, B, 3) how far that has moved the bodies, in the base's frame
     qpos: np.ndarray
     qvel: np.ndarray
     rotation: np.ndarray  # (F, 3, 3) of the base
@@ -50,16 +57,38 @@ def frames_before(dt: float) -> int:
     return round(STAND_BEFORE / dt) + round(TRANSITION / dt)
 
 
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """Equal where the routine would be: for the same model, description, clip and laps."""
+
+    key: bytes
+    task: Any = dataclasses.field(compare=False)
+    clip: Clip = dataclasses.field(compare=False)
+    laps: int
+
+
+def routine_for(task: Any, clip: Clip, laps: int) -> Routine:
+    """It takes seconds to make one, and each evaluation builds its envs anew."""
+    key = hashlib.sha256(pickle.dumps((task.model, task.description, clip.qpos, clip.loops))).digest()
+    return remembered(Order(key, weakref.proxy(task), clip, laps))
+
+
+@functools.lru_cache(maxsize=256)
+def remembered(order: Order) -> Routine:
+    return make_routine(order.task, order.clip, order.laps)
+
+
 def make_routine(task: Any, clip: Clip, laps: int) -> Routine:
     model, dt = task.model, task.dt
     danced = with_true_flights(task, above_the_floor(model, clip.qpos, dt))
     if clip.loops:
         danced = repeated(task, danced, laps)
     before, after = to_a_stand(task, danced[::-1], STAND_BEFORE), to_a_stand(task, danced, STAND_AFTER)
-    qpos = np.concatenate([before[::-1], danced, after])
-    steps = displacements(model, qpos[:-1], qpos[1:]) / dt
-    qvel = (np.r_[steps[:1], steps] + np.r_[steps, steps[-1:]]) / 2
+    given = np.concatenate([before[::-1], danced, after])
+    qpos = balanced(task, given, velocities(task, given))
+    qvel = velocities(task, qpos)
     rotation, places, centre = locate(task, qpos)
+    moved = places - locate(task, given)[1]
     travel = gaussian_filter1d(np.diff(centre, axis=0, prepend=centre[:1]) / dt, 0.03 / dt, axis=0)
     pace = maximum_filter1d(np.linalg.norm(travel, axis=1), 2 * round(0.3 / dt) + 1)
     servos = np.array([qpos[:, task.columns], feedforward(task, qpos, qvel)])
@@ -69,7 +98,21 @@ def make_routine(task: Any, clip: Clip, laps: int) -> Routine:
     on_the_clock = frames - lap * np.clip(frames // lap, 0, laps - 1) * clip.loops  # every lap reads the same
     angles = 2 * np.pi * np.clip(on_the_clock * dt, -TRANSITION, lap * dt + TRANSITION)[:, None] / CLOCKS
     cue = np.concatenate([describe(task, qpos, qvel, rotation, places), np.sin(angles), np.cos(angles)], 1)
-    return Routine(qpos, qvel, rotation, places, centre, travel, pace, target, torque, cue, frames * dt)
+    return Routine(
+        given,
+        (moved - moved[:, :1]) @ rotation,
+        qpos,
+        qvel,
+        rotation,
+        places,
+        centre,
+        travel,
+        pace,
+        target,
+        torque,
+        cue,
+        frames * dt,
+    )
 
 
 def describe(task: Any, qpos: np.ndarray, qvel: np.ndarray, rotation: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -102,6 +145,11 @@ def displacements(model: mujoco.MjModel, starts: np.ndarray, ends: np.ndarray) -
     for row, start, end in zip(found, starts, ends, strict=True):
         mujoco.mj_differentiatePos(model, row, 1, start, end)
     return found
+
+
+def velocities(task: Any, qpos: np.ndarray) -> np.ndarray:
+    steps = displacements(task.model, qpos[:-1], qpos[1:]) / task.dt
+    return (np.r_[steps[:1], steps] + np.r_[steps, steps[-1:]]) / 2
 
 
 def lowest(model: mujoco.MjModel, qpos: np.ndarray) -> np.ndarray:

@@ -94,4 +94,4 @@ class Performer(Robot):
 
     def scene(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         robots = self.robots
-        return self.stage.show(robots.data.qpos[0], robots.routine.qpos[robots.frame[0]])
+        return self.stage.show(robots.data.qpos[0], robots.routine.given[robots.frame[0]])

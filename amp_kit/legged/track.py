@@ -10,7 +10,7 @@ import numpy as np
 from amp_kit.legged.base import Legged
 from amp_kit.legged.build import standalone_xml
 from amp_kit.legged.practice import Practice
-from amp_kit.legged.routine import Clip, Routine, base_columns, frames_before, make_routine, read_clip
+from amp_kit.legged.routine import Clip, Routine, base_columns, frames_before, read_clip, routine_for
 from amp_kit.preview import find_problems
 from ppo_kit.errors import KitError
 
@@ -64,7 +64,7 @@ class Performers(Legged):
             raise KitError(f"the clips and their laps last {total:,} steps, and may last {MAX_FRAMES:,}")
 
         standing = Clip("", np.tile(robot.standing, (2, 1)), False)  # `convert` needs the robot before there is a clip
-        routines = [make_routine(self, clip, laps) for clip in self.clips or [standing]]
+        routines = [routine_for(self, clip, laps) for clip in self.clips or [standing]]
         self.routine = Routine(*map(np.concatenate, zip(*routines, strict=True)))
         lengths = np.array([len(routine.time) for routine in routines])
         starts = lengths.cumsum() - lengths
@@ -104,6 +104,8 @@ class Performers(Legged):
         self.put(copy, self.randomize(copy, rng, self.routine.qpos[frame]), self.routine.qvel[frame])
         self.centre[copy] = self.centre_of(self.xpos[copy], self.xmat[copy])
         self.travel[copy] = self.routine.travel[frame]
+        if self.practice:  # or these short episodes would seldom see a push
+            self.next_push[copy] *= rng.random()
         self.last_action[copy], self.last_target[copy] = 0, self.aim(frame, 0)
 
     def targets(self, actions: np.ndarray) -> np.ndarray:
@@ -113,7 +115,7 @@ class Performers(Legged):
         """Motors take a target, which stays within the joint's limits, and a torque. Our servos take both as one."""
         target, torque = self.routine.target[frame], self.routine.torque[frame]
         if not self.is_aided:
-            return target.clip(*self.limits)
+            return self.routine.given[frame][..., self.columns].clip(*self.limits)
         return (target + self.robot.action_scale * actions).clip(*self.limits) + torque / self.robot.stiffness
 
     def judge(self) -> np.ndarray:
@@ -121,7 +123,7 @@ class Performers(Legged):
         before, self.centre = self.centre, self.centre_of(self.xpos, self.xmat)
         self.travel = (self.centre - before) / self.dt
         self.gap = gap = self.compare()
-        error = np.linalg.norm(gap.bodies, axis=2).mean(1)
+        error = np.linalg.norm(gap.bodies + self.routine.moved[self.frame], axis=2).mean(1)  # from the clip as given
         failed = (np.abs(gap.heights[:, 0]) > MAX_HEIGHT_GAP * self.height) | (gap.angle > MAX_TURN)
         self.info = {"log": {"tracking_error": error.mean()}}
         if self.practice:
