@@ -82,7 +82,7 @@ def make_routine(task: Any, clip: Clip, laps: int) -> Routine:
     model, dt = task.model, task.dt
     danced = with_true_flights(task, above_the_floor(model, clip.qpos, dt))
     if clip.loops:
-        danced = repeated(task, danced, laps)
+        danced = repeated(model, danced, laps)
     before, after = to_a_stand(task, danced[::-1], STAND_BEFORE), to_a_stand(task, danced, STAND_AFTER)
     given = np.concatenate([before[::-1], danced, after])
     qpos = balanced(task, given, velocities(task, given))
@@ -99,19 +99,19 @@ def make_routine(task: Any, clip: Clip, laps: int) -> Routine:
     angles = 2 * np.pi * np.clip(on_the_clock * dt, -TRANSITION, lap * dt + TRANSITION)[:, None] / CLOCKS
     cue = np.concatenate([describe(task, qpos, qvel, rotation, places), np.sin(angles), np.cos(angles)], 1)
     return Routine(
-        given,
-        (moved - moved[:, :1]) @ rotation,
-        qpos,
-        qvel,
-        rotation,
-        places,
-        centre,
-        travel,
-        pace,
-        target,
-        torque,
-        cue,
-        frames * dt,
+        given=given,
+        moved=(moved - moved[:, :1]) @ rotation,
+        qpos=qpos,
+        qvel=qvel,
+        rotation=rotation,
+        places=places,
+        centre=centre,
+        travel=travel,
+        pace=pace,
+        target=target,
+        torque=torque,
+        cue=cue,
+        time=frames * dt,
     )
 
 
@@ -180,7 +180,7 @@ def with_true_flights(task: Any, qpos: np.ndarray) -> np.ndarray:
 
 def base_columns(model: mujoco.MjModel) -> tuple[slice, slice]:
     """Of qpos: the base's position, and its quaternion."""
-    first = model.jnt_qposadr[model.body_jntadr[model.sensor_refid[0]]]
+    first = model.jnt_qposadr[model.body_jntadr[model.sensor_refid[0]]]  # the first sensor is the base's
     return slice(first, first + 3), slice(first + 3, first + 7)
 
 
@@ -189,9 +189,9 @@ def heading(quaternion: np.ndarray) -> Rotation:
     return Rotation.from_euler("z", 2 * np.arctan2(quaternion[3], quaternion[0]))
 
 
-def repeated(task: Any, qpos: np.ndarray, laps: int) -> np.ndarray:
+def repeated(model: mujoco.MjModel, qpos: np.ndarray, laps: int) -> np.ndarray:
     """Each lap goes on from the place and the heading at which the last one ended."""
-    position, quaternion = base_columns(task.model)
+    position, quaternion = base_columns(model)
     turn, parts = heading(qpos[-1, quaternion]) * heading(qpos[0, quaternion]).inv(), [qpos]
     for _ in range(laps - 1):
         last, lap = parts[-1], parts[-1].copy()
