@@ -99,7 +99,8 @@ def perform(policy: Policy, robot: Robot, clip: dict[str, Any], laps: int) -> di
     first, last = clip["first"], clip["last"]
     order = [*range(last), *list(range(first, last)) * (laps - clip["laps"]), *range(last, clip["frames"])]
 
-    errors, expected, anchor = [], None, np.eye(3)
+    errors: list[float] = []
+    expected, anchor = None, np.eye(3)
     for frame in order:
         rotation, spin, pose, rate = robot.sense()
         if frame != expected:  # at the start, and at each further lap, the clip is turned to go on from there
