@@ -67,7 +67,7 @@ def test_training_says_what_cannot_be_done_and_score_says_when_it_fails(amp, cap
     assert both["completion"] == 0.5 and bow["completion"] == bow["whole_completion"] == bow["control_completion"] == 1
     assert 0.002 < bow["tracking_error"] != bow["control_tracking_error"] < 0.02 and 0 < bow["drift"] < 0.05
     assert bow["failure_times"] == [] and flight["failure_times"] == flight["whole_failure_times"] == [0.5] * 3
-    assert score(capsys, "--motions", "bow.npz") == pytest.approx(bow | {"episodes": 3})
+    assert score(capsys, "--motions", "bow.npz") == bow | {"episodes": 3}
     with pytest.raises(SystemExit, match="as long as its clip"):
         score(capsys, "--seconds", "3")
 

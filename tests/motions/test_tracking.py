@@ -45,8 +45,8 @@ def test_a_performance_goes_smoothly_from_the_default_stand_through_the_clip_and
         np.testing.assert_allclose(routine.qpos[end, 2:], envs.robot.standing[2:], atol=1e-6)
         np.testing.assert_allclose(routine.qvel[end], 0, atol=1e-9)
     clip = envs.clips[0].qpos
-    np.testing.assert_allclose(routine.qpos[first : first + len(clip), 3:], clip[:, 3:])
-    assert np.abs(np.diff(routine.qpos, axis=0)).max() <= 1.001 * np.abs(np.diff(clip, axis=0)).max()
+    np.testing.assert_allclose(routine.given[first : first + len(clip), 3:], clip[:, 3:])
+    assert np.abs(np.diff(routine.qpos, axis=0)).max() <= 1.05 * np.abs(np.diff(clip, axis=0)).max()
 
 
 def test_an_episode_that_lasts_is_truncated_at_the_end_as_a_success():
@@ -117,6 +117,31 @@ def test_the_servos_are_aimed_so_that_the_robot_bears_its_weight():
     assert sag(aided=True) < sag(aided=False) / 2
 
 
+def test_a_clip_that_leans_beyond_its_feet_is_moved_back_over_them_and_scored_as_given():
+    def lean(qpos):
+        qpos[:, 7::2] += 0.9  # all four feet are far behind the hips
+
+    envs = performers(write_clip(seconds=3, edit=lean))
+    routine, middle = envs.routine, envs.spans[0, 1] + 75
+    assert routine.qpos[middle, 0] < routine.given[middle, 0] - 0.01
+    assert routine.moved[middle, envs.marks[1:], 0].min() > 0.005
+    envs.frame[:] = middle - 1
+    envs.put(0, routine.given[middle], 0)
+    envs.judge()
+    assert envs.info["tracking_error"][0] < 1e-6
+
+
+def test_a_jump_that_swerves_in_the_air_is_put_on_its_parabola():
+    def jump(qpos):
+        times = np.arange(21) / 50
+        qpos[15:36, 2] += 9.81 * times * (0.4 - times) / 2
+        qpos[22:28, 1] += 0.05
+
+    envs = performers(write_clip(edit=jump))
+    centre = envs.routine.centre[envs.spans[0, 1] :][18:33]
+    np.testing.assert_allclose(np.diff(centre, 2, axis=0) * 50**2, [[0, 0, -9.81]] * 13, atol=0.3)
+
+
 def test_targets_stay_within_the_joints_limits():
     envs = performers(write_clip(), action_scale=2.0)
     for action, limit in zip((-4, 4), envs.model.jnt_range[envs.robot.joints].T, strict=True):
@@ -127,11 +152,10 @@ def test_targets_stay_within_the_joints_limits():
 def test_a_loop_goes_on_from_where_it_ended_and_each_lap_looks_the_same(trot):
     envs = performers(trot, laps=3)
     routine, first, lap = envs.routine, envs.spans[0, 1], len(envs.clips[0].qpos) - 1
-    places = routine.qpos[first + lap * np.arange(4), 0]
+    places = routine.given[first + lap * np.arange(4), 0]
     assert np.diff(places) == pytest.approx([places[1] - places[0]] * 3) and places[1] > places[0] + 2
-    np.testing.assert_allclose(
-        routine.cue[first + 10 : first + lap], routine.cue[first + 10 + lap :][: lap - 10], atol=1e-3
-    )
+    half = first + lap // 2 + np.arange(lap)  # across a seam, and far from the transitions
+    np.testing.assert_allclose(routine.cue[half], routine.cue[half + lap], atol=0.02)
 
     kit(["convert", "trot.pkl", "once.npz", *ON_THE_DOG])
     kit(["convert", "trot.pkl", "part.npz", "--loop", "--end", "2", *ON_THE_DOG])
