@@ -119,7 +119,7 @@ def test_the_servos_are_aimed_so_that_the_robot_bears_its_weight():
 
 def test_a_clip_that_leans_beyond_its_feet_is_moved_back_over_them_and_scored_as_given():
     def lean(qpos):
-        qpos[:, 7::2] += 0.9  # all four feet are far behind the hips
+        qpos[:, 7::2], qpos[:, 8::2] = 1.3, -0.4  # all four feet are far behind the hips
         qpos[:, 2] -= 0.2
 
     envs = performers(write_clip(seconds=3, edit=lean))
