@@ -9,11 +9,13 @@ from typing import Any
 from amp_kit.skeleton import SIDES
 from ppo_kit.errors import KitError
 
+VALUES = "whose values are names, column numbers or null"
 PARTS = ("hip", "knee", "ankle", "shoulder", "elbow", "wrist")
 ROLES = tuple(f"{side}_{part}" for side in SIDES for part in PARTS)
 # The names of PARTS in each convention, in lower case without separators. {side} is left or right, {s} is l or r.
 CONVENTIONS = {
     "CMU / Mixamo": "{side}upleg {side}leg {side}foot {side}arm {side}forearm {side}hand",
+    "SOMA": "{side}leg {side}shin {side}foot {side}arm {side}forearm {side}hand",
     "CMU ASF": "{s}femur {s}tibia {s}foot {s}humerus {s}radius {s}wrist",
     "Biovision / SMPL": "{side}hip {side}knee {side}ankle {side}shoulder {side}elbow {side}wrist",
     "SMPL FBX": "{s}hip {s}knee {s}ankle {s}shoulder {s}elbow {s}wrist",
@@ -32,8 +34,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
         mapping = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise KitError(f"--mapping {path}: {error}") from None
-    if not isinstance(mapping, dict) or not all(isinstance(name, str | int | None) for name in mapping.values()):
-        raise KitError(f'--mapping {path} must be a JSON object like {{"left_knee": "NAME_IN_THE_FILE"}}')
+    if not isinstance(mapping, dict) or not all(type(name) in (str, int, type(None)) for name in mapping.values()):
+        raise KitError(f'--mapping {path} must be a JSON object like {{"left_knee": "NAME_IN_THE_FILE"}}, {VALUES}')
     return mapping
 
 
@@ -77,10 +79,10 @@ def find_joints(names: list[str], mapping: dict[str, Any], notes: list[str]) -> 
         if not found[role]:
             raise KitError(f"--mapping gives {name!r} for {role}, but the skeleton's joints are {listing}")
     if missing := [role for role in ROLES if role not in found]:
-        example = json.dumps(dict.fromkeys(missing, "?"))
+        example = json.dumps({role: names[found[role][0]][:40] if role in found else "?" for role in ROLES})
         raise KitError(
             f"unknown skeleton: no joint was recognized as {', '.join(missing)}. Its joints are {listing}. "
-            f"Name them in a JSON file for --mapping: {example}"
+            f"Name them in a JSON file for --mapping, and check the guesses: {example}"
         )
     for role, indices in found.items():
         if len(indices) > 1:

@@ -42,6 +42,7 @@ class JointMotion:
     either_order: bool = False  # files of this layout come with both
     bodies: np.ndarray | None = None  # (T, any, 3), where the file says that some of the robot's bodies are
     loops: bool = False
+    legs: str | None = None  # of a quadruped's unnamed columns: "right-first", or "unknown" if files come either way
 
 
 Motion = TypeVar("Motion", BodyMotion, JointMotion)

@@ -10,6 +10,7 @@ import mujoco
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from amp_kit.clip import robot_joints
 from amp_kit.models import BALL, FREE, robot_root
 from amp_kit.motion import JointMotion
 from amp_kit.robot import joint_columns, joint_keys, root_joints
@@ -87,12 +88,38 @@ def in_isaac_order(motion: JointMotion, model: mujoco.MjModel) -> JointMotion:
     return replace(motion, names=[joint_keys(model)[joint] for joint in joints])
 
 
+def right_first(model: mujoco.MjModel) -> list[int] | None:
+    """A quadruped's joints as Unitree orders them: front right, front left, rear right, rear left, each from the hip
+    down. None unless it has four such legs of three."""
+    data, root = mujoco.MjData(model), robot_root(model)
+    mujoco.mj_kinematics(model, data)
+    joints = sorted({*robot_joints(model)} - {*root_joints(model)})
+    if len(joints) != 12:
+        return None
+    legs = np.reshape(joints, (4, 3))
+    hips = data.xanchor[legs[:, 0]] @ data.xmat[root].reshape(3, 3)
+    is_front, is_left = (hips - hips.mean(0))[:, :2].T > 1e-3
+    corners = 2 * ~is_front + is_left
+    return legs[corners.argsort()].ravel().tolist() if len(set(corners)) == 4 else None
+
+
 def settle_joints(
     motion: JointMotion, model: mujoco.MjModel, mapping: dict[str, Any], order: str | None, notes: list[str]
 ) -> JointMotion:
-    """The motion, with names if its columns are in Isaac Lab's order. `order` is model, isaac-lab or None to detect."""
+    """The motion, with names if its columns are not in the model's order. `order` is --joint-order."""
     if order and (mapping or motion.exponential):
         raise KitError("--joint-order goes with neither --mapping nor a file of rotation vectors")
+    legs, is_unsaid = right_first(model), not (order or mapping or motion.names)
+    if order == "right-first" or (is_unsaid and motion.legs == "right-first"):
+        if not legs or motion.pose.shape[1] < len(legs):
+            raise KitError("legs in the order FR, FL, RR, RL are for a model with four legs of three joints each")
+        notes.append("joints: the first 12 are taken as the legs FR, FL, RR, RL")
+        return replace(motion, pose=motion.pose[:, : len(legs)], names=[joint_keys(model)[joint] for joint in legs])
+    if is_unsaid and motion.legs == "unknown" and legs and (legs != sorted(legs) or motion.pose.shape[1] > len(legs)):
+        raise KitError(
+            "a quadruped's legs come in either order, and the wrong one moves much like the right one. For FR, FL, "
+            "RR, RL, as in AMP_for_hardware and Unitree's SDK, say --joint-order right-first. Or --joint-order model"
+        )
     if order:
         motion = replace(motion, names=None)
         return in_isaac_order(motion, model) if order == "isaac-lab" else motion

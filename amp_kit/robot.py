@@ -37,6 +37,8 @@ def match_columns(motion: JointMotion, names: list[str], mapping: dict[str, Any]
         notes.append("joints: the file's columns are taken in the model's order (see --joint-order and --mapping)")
         return list(range(width))
     known: dict[Any, int | None] = {None: None, **{i: i for i in range(width)}}
+    folded = [name.casefold() for name in motion.names or []]
+    known |= {name: folded.index(name.casefold()) for name in names if folded.count(name.casefold()) == 1}
     known |= {name: i for i, name in enumerate(motion.names or [])}
     if missing := [name for name in names if mapping.get(name, name) not in known]:
         has = ", ".join(motion.names[:200]) if motion.names else f"the unnamed columns 0 to {width - 1}"

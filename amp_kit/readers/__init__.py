@@ -11,6 +11,7 @@ from amp_kit.readers.deepmimic import read_deepmimic
 from amp_kit.readers.foreign import unknown_content
 from amp_kit.readers.isaaclab import read_isaaclab
 from amp_kit.readers.pickled import read_pickled
+from amp_kit.readers.quadruped import read_quadruped
 from amp_kit.readers.table import find_separator, read_table
 from ppo_kit.errors import KitError
 
@@ -59,6 +60,15 @@ def inflate(content: bytes) -> bytes:
     return content
 
 
+def read_json(text: str) -> dict:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise KitError(f"line {error.lineno}: the JSON is broken or cut off ({error.msg})") from None
+    except (RecursionError, ValueError):
+        raise KitError("the JSON is nested too deeply, or holds an endless number") from None
+
+
 def read_motion(
     content: bytes, human: bool, notes: list[str], fps: float | None = None
 ) -> Skeleton | BodyMotion | JointMotion:
@@ -74,7 +84,8 @@ def read_motion(
         return read_pickled(content, notes, fps)
     text = content.decode(json.detect_encoding(content), errors="replace")
     if text.lstrip().startswith("{"):
-        return read_deepmimic(text, notes)
+        record = read_json(text)
+        return read_quadruped(record, notes) if "FrameDuration" in record else read_deepmimic(record, notes)
     if "hierarchy" in text[:4096].lower():
         return read_bvh(text, notes)
     if separator := find_separator(text):

@@ -1,6 +1,5 @@
 """DeepMimic's humanoid clips: JSON with 44 numbers a frame, Y up, wxyz, each joint relative to its parent."""
 
-import json
 import math
 
 import numpy as np
@@ -33,14 +32,8 @@ LOOP_SECONDS = 4.0
 SEAM_SECONDS = 0.2  # on each side of a loop's seam, over which the gap between its two ends is closed
 
 
-def read_frames(text: str) -> tuple[np.ndarray, bool]:
+def read_frames(record: dict) -> tuple[np.ndarray, bool]:
     """The (T, 44) frames, and whether they loop."""
-    try:
-        record = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise KitError(f"line {error.lineno}: the JSON is broken or cut off ({error.msg})") from None
-    except (RecursionError, ValueError):
-        raise KitError("the JSON is nested too deeply, or holds an endless number") from None
     rows = field(record, "Frames")
     for index, row in enumerate(rows if isinstance(rows, list) else []):
         if isinstance(row, list) and len(row) != WIDTH:
@@ -73,8 +66,8 @@ def repeat(motion: BodyMotion, carry: np.ndarray, cycles: int) -> BodyMotion:
     return BodyMotion(motion.fps, root, pose, loops=True)
 
 
-def read_deepmimic(text: str, notes: list[str]) -> BodyMotion:
-    frames, loops = read_frames(text)
+def read_deepmimic(record: dict, notes: list[str]) -> BodyMotion:
+    frames, loops = read_frames(record)
     durations = frames[:-1, 0]
     if not (valid := (durations > 1e-4) & (durations <= 1)).all():
         raise KitError(f"frame {valid.argmin()} lasts {durations[valid.argmin()]} s: it must be above 0 and at most 1")

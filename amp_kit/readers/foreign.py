@@ -7,7 +7,7 @@ from ppo_kit.errors import KitError
 
 READ = (
     "BVH, DeepMimic JSON, Isaac Lab npz, mjlab or BeyondMimic npz, amp-rsl-rl npy, GMR, legged_lab or MimicKit pkl, "
-    "LAFAN1 CSV"
+    "LAFAN1 CSV, AMP_for_hardware JSON"
 )
 RETARGET = "retarget it onto your robot with a tool such as GMR, or export it as BVH for the humanoids"
 EXPORT = "export it as BVH, from Blender for example"

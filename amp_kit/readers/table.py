@@ -39,7 +39,9 @@ def filled_rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
         raise KitError(f"line {reader.line_num}: {error}") from None
 
 
-def read_table(text: str, separator: str, notes: list[str], fps: float | None = None) -> JointMotion:
+def read_rows(text: str, separator: str) -> tuple[list[list[str]], np.ndarray, list[int]]:
+    """The lines before the numbers, the numbers, and the columns that are left out because they hold only text."""
+
     def number(cell: str) -> float | None:
         try:
             return float((cell if separator == "," else cell.replace(",", ".")).replace("−", "-"))
@@ -48,14 +50,23 @@ def read_table(text: str, separator: str, notes: list[str], fps: float | None = 
 
     titles: list[list[str]] = []
     rows: list[np.ndarray] = []
+    labels: dict[int, str] = {}  # the columns of text, each with what is wrong if it turns out to hold numbers
     for line, cells in filled_rows(text, separator):
         values = [number(cell) for cell in cells]
         if not rows and 2 * values.count(None) >= len(values):  # a title, a comment or the columns' names
             titles.append(cells[cells[0] == "#" :])  # NumPy puts that before a header
             continue
-        if None in values:
-            column = values.index(None)
-            raise KitError(f"line {line}, column {column + 1}: {cells[column]!r:.40} is not a number")
+        if not rows and (counted := [x for x in values if x is not None]) == list(range(len(counted))):
+            continue  # the header that pandas gives to unnamed columns
+        words = {
+            i: f"line {line}, column {i + 1}: {cells[i]!r:.40} is not a number"
+            for i, x in enumerate(values)
+            if x is None
+        }
+        labels = labels if rows else words
+        for column in (i for i in words.keys() ^ labels.keys() if i < len(cells)):
+            raise KitError((words | labels)[column])
+        values = [x for x in values if x is not None]
         if len(values) <= ROOT_COLUMNS or (rows and len(values) != len(rows[0])):
             wanted = f"the first row has {len(rows[0])}" if rows else "the root's 7 and the joints' are needed"
             raise KitError(f"line {line}: {len(values)} numbers, where {wanted}; is the file cut off?")
@@ -63,15 +74,32 @@ def read_table(text: str, separator: str, notes: list[str], fps: float | None = 
         if len(rows) > MAX_FRAMES:
             break
     check_length(len(rows))
-    table = numbers({"the table": rows}, "the table", None, None)
-    header = min(titles, key=lambda cells: abs(len(cells) - len(rows[0])), default=[])
-    names = strings({"the header": header[ROOT_COLUMNS:]}, "the header") if len(header) == len(rows[0]) else None
-    if names is None and len(header) > ROOT_COLUMNS:
-        notes.append(f"warning: a header of {len(header)} cells over {len(rows[0])} columns does not name the joints")
+    return titles, numbers({"the table": rows}, "the table", None, None), list(labels)
+
+
+def is_index(column: np.ndarray) -> bool:
+    """Whether it counts up evenly in whole numbers, as no robot's position in metres does."""
+    steps = np.diff(column)
+    return bool((column % 1 == 0).all() and steps[0] >= 1 and (steps == steps[0]).all())
+
+
+def read_table(text: str, separator: str, notes: list[str], fps: float | None = None) -> JointMotion:
+    titles, table, labels = read_rows(text, separator)
+    header = min(titles, key=lambda cells: abs(len(cells) - len(labels) - table.shape[1]), default=[])
+    header, width = [cell for i, cell in enumerate(header) if i not in labels], table.shape[1]
+    while table.shape[1] > ROOT_COLUMNS + 1 and is_index(table[:, 0]):
+        table = table[:, 1:]
+    if left_out := len(labels) + width - table.shape[1]:
+        notes.append(f"dropped: {left_out} column{'s' * (left_out > 1)} of text or of row numbers")
+    names = None
+    if len(header) in (width, table.shape[1]):
+        names = strings({"the header": header[ROOT_COLUMNS - table.shape[1] :]}, "the header")
+    elif len(header) > ROOT_COLUMNS:
+        notes.append(f"warning: a header of {len(header)} cells over {width} columns does not name the joints")
     try:
         turn = rotations(table[:, 3:ROOT_COLUMNS], "the root's rotation", scalar_first=False, slack=SLACK).as_matrix()
     except KitError as error:
-        raise KitError(f"{error}. Rows start with the root's position and quaternion, with no index or time") from None
+        raise KitError(f"{error}. Rows start with the root's position and quaternion, with no time before") from None
     fps, pose = rate_of({}, fps), table[:, ROOT_COLUMNS:]
     notes.append(f"format: CSV, {pose.shape[1]} joints, {len(pose)} frames at {fps:g} fps, Z up, metres")
-    return JointMotion(fps, table[:, :3], turn, pose, names, quaternions="xyzw", either_order=True)
+    return JointMotion(fps, table[:, :3], turn, pose, names, quaternions="xyzw", either_order=True, legs="unknown")

@@ -129,6 +129,7 @@ def test_usual_joint_names_are_recognized(tmp_path, convention):
     [
         "m_avg_{S}_Hip m_avg_{S}_Knee m_avg_{S}_Ankle m_avg_{S}_Shoulder m_avg_{S}_Elbow m_avg_{S}_Wrist",
         "{s}ThighBend {s}Shin {s}Foot {s}ShldrBend {s}ForearmBend {s}Hand",
+        "{Side}Leg {Side}Shin {Side}Foot {Side}Arm {Side}ForeArm {Side}Hand",
         "UpperLeg_{S} LowerLeg_{S} Foot_{S} UpperArm_{S} LowerArm_{S} Hand_{S}",
         "thigh_{s} calf_{s} foot_{s} upperarm_{s} lowerarm_{s} hand_{s}",
     ],
@@ -138,7 +139,9 @@ def test_names_as_exporters_write_them_are_recognized_and_an_exact_one_wins(tmp_
     names = kit.NAMES | {"head": "ik_foot_r"}
     for side in ("left", "right"):
         names |= zip(
-            (f"{side}_{limb}" for limb in kit.LIMBS), usual.format(s=side[0], S=side[0].upper()).split(), strict=True
+            (f"{side}_{limb}" for limb in kit.LIMBS),
+            usual.format(s=side[0], S=side[0].upper(), Side=side.title()).split(),
+            strict=True,
         )
     result = convert(tmp_path, kit.bvh(names={body: prefix + name for body, name in names.items()}))
     limbs = [MODEL.joint(name).qposadr[0] for name in kit.HINGES if "neck" not in name]

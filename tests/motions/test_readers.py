@@ -123,7 +123,7 @@ BROKEN = {
     "empty cell": (TABLE + TABLE.replace(",", ",,", 1), "line 13, column 2: '' is not a number"),
     "spreadsheet error": ("#REF!" + TABLE[TABLE.index(",") :], "line 1, column 1: '#REF!'"),
     "NaN in CSV": (TABLE + "0," * 34 + "nan", "nan at frame 12, column 34"),
-    "numbered rows": ("".join(f"{i},{row}\n" for i, row in enumerate(TABLE.split())), "no index or time"),
+    "timed rows": ("".join(f"{i / 30},{row}\n" for i, row in enumerate(TABLE.split())), "no time before"),
     "AMASS": (kit.npz(poses=0, trans=0, gender={}), "has poses, trans, gender.*AMASS.*GMR"),
     "poselib": (
         npy(collections.OrderedDict(rotation={}, root_translation={}, skeleton_tree={})),

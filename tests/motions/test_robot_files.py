@@ -1,6 +1,7 @@
 """What robots' files leave unsaid, their loops, and the real ones."""
 
 import importlib.util
+import json
 import pickle
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from kit_samples import MODEL, convert, limp, sample
 from scipy.spatial.transform import Rotation
 
 from amp_kit.convert import convert_motion
+from amp_kit.joint_names import read_mapping
 from ppo_kit.errors import KitError
 
 ORDERS = {"wxyz": [3, 4, 5, 6], "xyzw": [4, 5, 6, 3]}
@@ -98,6 +100,66 @@ def test_joints_names_are_heeded_as_people_save_them(tmp_path):
     for result in (pickled, table(" ".join(columns)), table(" ".join(columns) + "\nin radians")):
         np.testing.assert_allclose(result.qpos, limp(), atol=1e-6)
     assert "does not name the joints" in warnings_of(table(" ".join(columns[1:])))
+
+
+@pytest.mark.parametrize("header", ["none", "numbers", "names"])
+@pytest.mark.parametrize("index", [None, 0, 300])
+@pytest.mark.parametrize("label", [None, 0, 35])
+def test_a_table_as_pandas_writes_it_is_read_as_the_clean_one(tmp_path, header, index, label):
+    order = slice(None, 6, -1) if header == "names" else slice(7, None)
+    rows = np.c_[limp()[:, [0, 1, 2, 4, 5, 6, 3]], limp()[:, order]].tolist()
+    names = [*"xyzabcw", *(name.upper() for name in kit.HINGES[::-1])] if header == "names" else list(range(35))
+    if label is not None:
+        for row, word in ((names, "take"), *((row, "walk 1") for row in rows)):
+            row.insert(label, word)
+    if index is not None:
+        names, rows = ["", *names], [[index + 2 * i, *row] for i, row in enumerate(rows)]
+    text = "\n".join(",".join(map(str, row)) for row in [names] * (header != "none") + rows)
+    np.testing.assert_allclose(convert(tmp_path, text.encode(), fps=kit.FPS).qpos, limp(), atol=1e-6)
+
+
+@pytest.mark.parametrize("line", [1, 5])
+def test_a_word_among_a_column_s_numbers_is_not_taken_for_a_label(tmp_path, line):
+    rows = [list(map(str, row)) for row in limp()]
+    rows[line - 1][20] = "#N/A"
+    with pytest.raises(KitError, match=f"line {line}, column 21: '#N/A' is not a number"):
+        convert(tmp_path, "\n".join(map(",".join, rows)).encode(), fps=kit.FPS)
+
+
+@pytest.mark.parametrize("value", ["false", "true", "1.5"])
+def test_a_mapping_holds_only_names_columns_and_null(value):
+    Path("mapping.json").write_text(f'{{"knee": {value}}}')
+    with pytest.raises(KitError, match="names, column numbers or null"):
+        read_mapping(Path("mapping.json"))
+
+
+def quadruped(*legs):
+    joints = "".join(f'<body><joint name="{{0}}_{part}" axis="0 1 0"/><geom size="0.02"/>' for part in "abc")
+    places = {leg: f"{0.2 if leg[0] == 'F' else -0.2} {0.1 if leg[1] == 'L' else -0.1} 0" for leg in legs}
+    limbs = "".join(f'<body pos="{places[leg]}">{joints.format(leg)}{"</body>" * 4}' for leg in legs)
+    return mujoco.MjModel.from_xml_string(
+        f'<mujoco><worldbody><body><freejoint/><geom size="0.1"/>{limbs}</body></worldbody></mujoco>'
+    )
+
+
+@pytest.mark.parametrize("legs", [("FR", "FL", "RR", "RL"), ("FL", "FR", "RL", "RR"), ("FL", "RL", "FR", "RR")])
+def test_each_leg_of_amp_for_hardware_s_clip_goes_to_its_own_corner(tmp_path, legs):
+    model, frames = quadruped(*legs), np.zeros((20, 61))
+    frames[:, 0], frames[:, 6], frames[:, 7:19] = np.arange(20) / 100, 1, np.arange(12) / 100
+    wanted = [(3 * ["FR", "FL", "RR", "RL"].index(leg) + i) / 100 for leg in legs for i in range(3)]
+    record = dict(LoopMode="Clamp", FrameDuration=0.02, MotionWeight=0.5, Frames=frames.tolist())
+    result = convert(tmp_path, json.dumps(record).encode(), model)
+    assert result.fps == 50 and result.qpos[3, 7:].tolist() == wanted
+
+    for width in (19, 61):
+        table = "\n".join(",".join(map(str, row)) for row in frames[:, :width]).encode()
+        told = convert(tmp_path, table, model, fps=50, quaternions="xyzw", joint_order="right-first")
+        np.testing.assert_array_equal(told.qpos, result.qpos)
+        if legs[0] != "FR" or width > 19:
+            with pytest.raises(KitError, match="--joint-order right-first"):
+                convert(tmp_path, table, model, fps=50, quaternions="xyzw")
+    with pytest.raises(KitError, match="four legs of three joints"):
+        convert(tmp_path, json.dumps(record).encode())
 
 
 def test_a_loop_is_repeated_only_if_its_ends_meet(tmp_path):
