@@ -69,7 +69,7 @@ class Args:
     checkpoint: str | None = None  # start from this file; its saved flags become the defaults
     evaluate: bool = False  # do not train: evaluate --checkpoint and print the result as JSON
     capture_video: bool = False  # film evaluation episodes into videos/
-    export: str | None = None  # write the policy to this ONNX file at the end (alone: to the run's policy.onnx)
+    export: str | None = None  # write the policy to this .onnx, or .pt for TorchScript (alone: the run's policy.onnx)
     track: bool = False  # log to Weights & Biases too
 
     # The env
@@ -190,16 +190,16 @@ def train(args: Args) -> dict[str, Any]:
                 noise, cut = draw_noise(agent, args.num_steps, envs.num_envs), episodes.to_cut(envs.num_envs)
                 rollout = run.end_rollout(collect_rollout(agent, envs, noise, cut))
                 metrics = rollout_metrics(rollout, episodes.finished(rollout), envs)
-                windows = prior.windows_of(rollout, envs.layout)
-                metrics |= prior.learn_from(windows, rollout.rewards)
-                scale_rewards.update(rollout._replace(rewards=prior.mix(rollout.rewards, windows)))
+                windows = prior.windows_of(rollout)
+                metrics |= prior.learn_from(windows, rollout)
+                scale_rewards.update(rollout._replace(rewards=prior.mix(rollout, windows)))
                 if not primed:  # the very first rollout only fills the normalizers
                     agent.update_normalizers(rollout.obs)
                     primed = True
                     continue
 
                 recent.extend([(rollout, windows)] * (1 if recent else args.num_rollouts))  # the first stands in
-                scored = [x._replace(rewards=scale_rewards(prior.mix(x.rewards, seen))) for x, seen in recent]
+                scored = [x._replace(rewards=scale_rewards(prior.mix(x, seen))) for x, seen in recent]
                 batch = make_batch(agent, scored, args)
                 if mirror:
                     batch = with_mirror_images(agent, batch, mirror)
@@ -350,7 +350,8 @@ def add_amp_group(envs: Envs, args: Args) -> None:
     if kit:
         amp_kit("posing").prepare(envs, args)
     require(envs.layout.under("amp"), f"--env-id {args.env_id} needs an 'amp' observation key.")
-    envs.layout.add_group("amp", envs.layout.under("amp"))
+    for group in filter(envs.layout.under, ("amp", "style_share")):
+        envs.layout.add_group(group, envs.layout.under(group))
 
 
 class Motions:
@@ -364,7 +365,7 @@ class Motions:
         # amp_kit checks each clip, and reads one of poses through the simulator, as the policy's states are read.
         clips = amp_kit("posing").load_clips(envs, args, dt) if kit else [dict(np.load(path)) for path in args.motions]
         self.names = amp_kit("posing").feature_names(envs) if kit else getattr(sim, "amp_names", None)
-        windows = []  # clip by clip, so that none spans two
+        self.layout, windows, chances = envs.layout, [], []  # clip by clip, so that no window spans two
         for clip in clips:
             frames = clip.get("features", np.empty((0, 0)))
             is_whole = frames.shape[1] == size and np.isfinite(frames).all()
@@ -376,9 +377,11 @@ class Motions:
             features = torch.tensor(np.array([np.interp(steps, times, column) for column in frames.T]).T).float()
             require(len(features) >= args.disc_frames, f"--disc-frames is more than a clip's {len(features)} frames.")
             windows.append(features.unfold(0, args.disc_frames, 1).mT)
+            count = len(windows[-1])  # an env with commands says how well each frame suits them
+            chances.append(clip["suits"][-count:] if "suits" in clip else np.full(count, 1 / count))
         weights = np.array(args.motion_weights or [1.0] * len(clips))
-        self.windows, shares = torch.cat(windows), weights / weights.sum()  # (all windows, K, F)
-        self.chances = torch.cat([torch.full((len(x),), p / len(x)) for x, p in zip(windows, shares, strict=True)])
+        weighted = np.concatenate([weight * each for weight, each in zip(weights, chances, strict=True)])
+        self.windows, self.chances = torch.cat(windows), torch.tensor(weighted / weighted.sum()).float()  # (all, K, F)
 
         self.starts, self.reset_prob = [clip.get("starts", []) for clip in clips], args.motion_reset_prob
         self.start_weights = weights * [bool(starts) for starts in self.starts]
@@ -412,35 +415,43 @@ class MotionPrior:
         self.units: dict[str, Any] = {}
         self.diagnose = kit and amp_kit("diagnosis").Diagnosis(motions, args)
 
-    def learn_from(self, windows: Tensor, task_rewards: Tensor) -> dict[str, float]:
+    def learn_from(self, windows: Tensor, rollout: "Rollout") -> dict[str, float]:
         """Train on one rollout's windows. The first also shows the units of the task's reward and of the features."""
         if not self.args.disc_steps:
             return {}
-        is_first, metrics = self.norm.count == 0, self.learn(windows)
+        counts, task_rewards = self.shares(rollout).flatten() >= self.shares(rollout).max() / 2, rollout.rewards
+        is_first, metrics = self.norm.count == 0, self.learn(windows[counts])
         if is_first:
             size = task_rewards.abs().amax(1).median().item()
             self.units = dict(task=size if size > 5 or 0 < size < 0.05 else 1.0, features=self.norm.scale.clone())
         self.newest = windows, (style := self.score(windows))
-        metrics |= dict(style_reward=style.mean().item(), task_reward=task_rewards.mean().item())
-        metrics |= self.diagnose(windows, self.units["features"], metrics) if self.diagnose else {}
+        metrics |= dict(style_reward=style[counts].mean().item(), task_reward=task_rewards.mean().item())
+        metrics |= self.diagnose(windows[counts], self.units["features"], metrics) if self.diagnose else {}
         return {f"amp/{name}": x for name, x in metrics.items()}
 
     @torch.no_grad()
     def score(self, windows: Tensor) -> Tensor:
         return self.reward(self.net, self.norm, windows.to(self.device), self.args)
 
-    def mix(self, task_rewards: Tensor, windows: Tensor) -> Tensor:
+    def shares(self, rollout: "Rollout") -> Tensor:
+        """(T, N): how much the style counts, from 0 to 1. An env may waive it, as for a command that no clip has."""
+        if "style_share" not in (layout := self.motions.layout).groups:
+            return torch.ones_like(rollout.rewards)
+        return layout.select(rollout.obs, "style_share").view_as(rollout.rewards).to(rollout.rewards.dtype)
+
+    def mix(self, rollout: "Rollout", windows: Tensor) -> Tensor:
         """Style is within [0, 1]. For a task whose rewards are of another size, it is brought to theirs."""
         if not self.args.disc_steps:
-            return task_rewards
+            return rollout.rewards
         style = self.newest[1] if windows is self.newest[0] else self.score(windows)
-        style = self.units["task"] * style.view_as(task_rewards).to(task_rewards.dtype)
-        return torch.lerp(task_rewards, style, self.args.style_weight)
+        style = self.units["task"] * style.view_as(rollout.rewards).to(rollout.rewards.dtype)
+        return torch.lerp(rollout.rewards, style, self.args.style_weight * self.shares(rollout))
 
-    def windows_of(self, rollout: "Rollout", layout: Layout) -> Tensor:
+    def windows_of(self, rollout: "Rollout") -> Tensor:
         """(T N, K, F). A window ends in the observation from before any reset, and an episode's first frame stands in
         for those before it, so none spans a reset."""
-        windows, frames = [], (layout.select(obs, "amp")[:, :, None] for obs in (rollout.obs, rollout.final_obs))
+        frames = (self.motions.layout.select(obs, "amp")[:, :, None] for obs in (rollout.obs, rollout.final_obs))
+        windows = []
         for before, after, done in zip(*frames, rollout.done, strict=True):
             past = torch.where(self.ended.to(self.device)[:, None, None], before, self.last_window[:, 1:-1])
             self.last_window, self.ended = torch.cat([past, before, after], 1), done
@@ -1467,7 +1478,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     defaults = {name: x for name, x in saved.items() if name in vars(args) and not re.fullmatch(ours, name)}
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in (sys.argv if words is None else words)}
     defaults["renew"] = tuple(name for name in ("init_std", "learning_rate") if name in typed and args.checkpoint)
-    return tyro.cli(Args, args=words, default=Args(**defaults)) if saved else args
+    args = tyro.cli(Args, args=words, default=Args(**defaults)) if saved else args
+    return kit.upgrade.in_its_task(args, saved) if kit else args
 
 
 def derive_seed(*numbers: int) -> int:

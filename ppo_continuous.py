@@ -65,7 +65,7 @@ class Args:
     checkpoint: str | None = None  # start from this file; its saved flags become the defaults
     evaluate: bool = False  # do not train: evaluate --checkpoint and print the result as JSON
     capture_video: bool = False  # film evaluation episodes into videos/
-    export: str | None = None  # write the policy to this ONNX file at the end (alone: to the run's policy.onnx)
+    export: str | None = None  # write the policy to this .onnx, or .pt for TorchScript (alone: the run's policy.onnx)
     track: bool = False  # log to Weights & Biases too
 
     # The env
@@ -1101,7 +1101,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     defaults = {name: x for name, x in saved.items() if name in vars(args) and not re.fullmatch(ours, name)}
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in (sys.argv if words is None else words)}
     defaults["renew"] = tuple(name for name in ("init_std", "learning_rate") if name in typed and args.checkpoint)
-    return tyro.cli(Args, args=words, default=Args(**defaults)) if saved else args
+    args = tyro.cli(Args, args=words, default=Args(**defaults)) if saved else args
+    return kit.upgrade.in_its_task(args, saved) if kit else args
 
 
 def derive_seed(*numbers: int) -> int:

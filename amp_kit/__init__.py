@@ -26,7 +26,7 @@ for _name, _kwargs in (("Robot", {}), ("G1", _G1)):
         entry_point="amp_kit.legged.single:Robot",
         vector_entry_point="amp_kit.legged.task:Robots",
         max_episode_steps=1000,
-        kwargs=_kwargs,
+        kwargs=_kwargs | {"motions": ()},  # ppo_amp.py passes --motions to an env that has this argument
     )
 for _name, _kwargs in (("Track", {}), ("G1Track", _G1)):
     gym.register(
@@ -34,9 +34,29 @@ for _name, _kwargs in (("Track", {}), ("G1Track", _G1)):
         entry_point="amp_kit.legged.single:Performer",
         vector_entry_point="amp_kit.legged.track:Performers",
         max_episode_steps=1_000_000,  # the clip ends an episode
-        kwargs=_kwargs | {"motions": ()},  # ppo_amp.py passes --motions to an env that has this argument
+        kwargs=_kwargs | {"motions": ()},
     )
 
+_WALKING = dict(
+    total_timesteps=2_000_000,
+    num_envs=128,
+    num_steps=32,
+    reuse=4,
+    update_epochs=2,
+    num_minibatches=8,
+    hidden_sizes=(128, 128),
+    init_std=0.3,
+    std_bonus=0.1,
+    gamma=0.97,
+    gae_lambda=0.9,
+    desired_kl=0.06,
+    style_weight=0.25,
+    motion_reset_prob=0.0,
+    best_by_style=False,
+    eval_interval=200,
+    eval_episodes=16,
+)
+_G1_WALKING = _WALKING | dict(total_timesteps=5_000_000, init_std=0.2, std_bonus=0.2, gamma=0.98, mirror=True, reuse=2)
 _TRACKING = dict(
     total_timesteps=20_000_000,
     stop_early=True,
@@ -55,4 +75,5 @@ _TRACKING = dict(
     eval_interval=100,
     eval_episodes=32,
 )
-TASK_FLAGS = {"Track-v0": _TRACKING, "G1Track-v0": _TRACKING}  # defaults for the scripts' flags; typed ones win
+# Defaults for the scripts' flags. Typed ones win.
+TASK_FLAGS = {"Robot-v0": _WALKING, "G1-v0": _G1_WALKING, "Track-v0": _TRACKING, "G1Track-v0": _TRACKING}

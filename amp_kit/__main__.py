@@ -30,7 +30,7 @@ def convert(
     up: Literal["x", "y", "z", "neg-x", "neg-y", "neg-z"] | None = None,
     fps: float | None = None,
     quaternions: Literal["xyzw", "wxyz"] | None = None,
-    joint_order: Literal["model", "isaac-lab"] | None = None,
+    joint_order: Literal["model", "isaac-lab", "right-first"] | None = None,
     features: bool = False,
     as_human: bool = False,
     loop: bool = False,
@@ -38,7 +38,7 @@ def convert(
     """Turn a motion-capture file into a clip for one environment.
 
     Args:
-        source: a BVH file, a robot's npz, npy, pkl or CSV, a DeepMimic file, or deepmimic:NAME for a clip in pybullet
+        source: a BVH file, a robot's npz, npy, pkl or CSV, JSON, or deepmimic:NAME for a clip in pybullet
         out: the .npz to write
         env_id: the MuJoCo environment whose body plays the clip; also module:Env-v0
         env_kwargs: a JSON object of arguments for the environment
@@ -98,7 +98,7 @@ def preview(
     if not hasattr(env, "try_clip") and (feet := getattr(env, "deployment", {}).get("feet")):
         print(f"feet: {', '.join(feet)}. If anything else touches the floor, the episode ends")
     video = video or clip.with_suffix(".mp4")
-    write_video(video, env.model, qpos, 1 / env.dt)
+    write_video(video, getattr(env, "model_for_show", env.model), qpos, 1 / env.dt)
     print(f"wrote {video}")
 
 
@@ -111,7 +111,7 @@ def score(
     seed: int = 0,
     script: Path | None = None,
 ) -> None:
-    """Measure a gait (pose error, swing, speed, falls) or a performance (completion, tracking error), as JSON.
+    """Measure a gait or a performance, and for a described robot what it asks of the hardware, as JSON.
 
     Args:
         checkpoint: a checkpoint of any of the scripts, for a MuJoCo environment
@@ -152,7 +152,7 @@ def record(
 
     if out.suffix != ".npz":
         raise KitError(f"the output {out} must end in .npz")
-    _, model, fps, [episode] = play(*open_checkpoint(checkpoint, script, env_kwargs), 1, seconds, seed)
+    _, model, fps, [episode], _ = play(*open_checkpoint(checkpoint, script, env_kwargs), 1, seconds, seed)
     save_clip(out, model, episode.qpos, fps)
     print(f"wrote {out}: {len(episode.qpos) / fps:.1f} s" + ", ending in a fall" * episode.fell)
 

@@ -10,13 +10,16 @@ from batched_mujoco import BatchedEnv
 from ppo_kit.cores import cpu_quota, usable_cores
 
 
-def count_contacts(spec: mujoco.MjSpec, floor: str, bodies: Sequence[str]) -> None:
-    """Replaces the sensors by one for each body, which counts the floor's contacts with it and all below it."""
+def count_contacts(spec: mujoco.MjSpec, floor: str, bodies: Sequence[str], forces: Sequence[str] = ()) -> None:
+    """Replaces the sensors by one for each of `bodies`, which counts the ground's contacts with it and all below it,
+    and then one for each of `forces`, which sums their force. The ground is all geoms of the floor's body."""
     for sensor in list(spec.sensors):
         spec.delete(sensor)
-    for body in bodies:
-        between = dict(objtype=mujoco.mjtObj.mjOBJ_GEOM, objname=floor, reftype=mujoco.mjtObj.mjOBJ_XBODY, refname=body)
-        spec.add_sensor(type=mujoco.mjtSensor.mjSENS_CONTACT, intprm=[1, 0, 1], **between)
+    ground = dict(objtype=mujoco.mjtObj.mjOBJ_BODY, objname=spec.geom(floor).parent.name)
+    for names, kind in ((bodies, [1, 0, 1]), (forces, [2, 3, 1])):
+        for body in names:
+            between = ground | dict(reftype=mujoco.mjtObj.mjOBJ_XBODY, refname=body)
+            spec.add_sensor(type=mujoco.mjtSensor.mjSENS_CONTACT, intprm=kind, **between)
 
 
 class Bodies(BatchedEnv):
@@ -40,6 +43,7 @@ class Bodies(BatchedEnv):
         self.draw_start: Callable[[np.random.Generator], Any] = lambda _: None  # ppo_amp.py sets it
         self.xpos, self.xmat = np.zeros((num_envs, model.nbody, 3)), np.zeros((num_envs, model.nbody, 3, 3))
         self.mean_qvel, self._before = np.zeros((num_envs, model.nv)), self.data.qpos.copy()
+        self._counters = np.count_nonzero(model.sensor_dim == 1)
         self._scratch = mujoco.MjData(model)
         self._fields = self._scratch.qpos, self._scratch.xpos, self._scratch.xmat.reshape(-1, 3, 3)
 
@@ -54,6 +58,15 @@ class Bodies(BatchedEnv):
         self.data.qvel[copy] = self.mean_qvel[copy] = qvel
         self._locate(copy)
 
+    def features_at(self, states: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        """The `amp` key in each of these. The copies need a reset afterwards."""
+        rows = []
+        for first in range(0, len(states), self.num_envs):
+            for copy, state in enumerate(states[first : first + self.num_envs]):
+                self.put(copy, *state)
+            rows.append(self.observe()["amp"].astype(np.float32))
+        return np.concatenate(rows)[: len(states)]
+
     def measure(self) -> None:
         for copy, (velocity, before, after) in enumerate(
             zip(self.mean_qvel, self._before, self.data.qpos, strict=True)
@@ -64,7 +77,8 @@ class Bodies(BatchedEnv):
 
     def fallen(self) -> np.ndarray:
         """Whether anything but a foot touches the floor."""
-        return self.data.sensordata[:, 0] > self.data.sensordata[:, 1:].sum(1)
+        counts = self.data.sensordata[:, : self._counters]
+        return counts[:, 0] > counts[:, 1:].sum(1)
 
     def _locate(self, copy: int) -> None:
         qpos, xpos, xmat = self._fields

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from amp_kit.legged.hardware import Meter
+from amp_kit.legged.single import task_of
 from ppo_kit import policy as policies
 
 MAX_COPIES = 256
@@ -19,11 +21,11 @@ def score_performance(script: Any, args: Any, episodes: int) -> dict[str, Any]:
         saved = script.restore({"agent": agent}, path, args, script.NETWORK_FLAGS)
         policies.compare(agent, saved, path, "Give that to amp_kit with --script.")
         policies.compare_deployment(saved, path, policies.deployment(envs, args))
-        clips = []
+        clips, meter = [], Meter()
         for number, clip in enumerate(envs.envs[0].unwrapped.clips):
             own, whole, control = (
                 try_out(script, agent, envs, args, episodes, clip=number, **trial)
-                for trial in ({}, {"whole": True}, {"aided": False})
+                for trial in ({}, {"whole": True, "meter": meter}, {"aided": False})
             )
             scores = {"clip": clip.name} | own
             scores |= {f"whole_{key}": whole[key] for key in ("completion", "failure_times")}
@@ -31,13 +33,16 @@ def score_performance(script: Any, args: Any, episodes: int) -> dict[str, Any]:
     numbers = [key for key, value in clips[0].items() if isinstance(value, float)]
     means = {key: float(np.mean([clip[key] for clip in clips])) for key in numbers}
     if len(clips) == 1:
-        return clips[0] | {"episodes": episodes}
-    return means | {"episodes": episodes, "clips": clips}
+        return clips[0] | {"episodes": episodes, "hardware": meter.report()}
+    return means | {"episodes": episodes, "clips": clips, "hardware": meter.report()}
 
 
-def try_out(script: Any, agent: Any, envs: Any, args: Any, episodes: int, **trial: Any) -> dict[str, Any]:
-    for env in envs.envs:
-        env.unwrapped.try_clip(**trial)
+def try_out(
+    script: Any, agent: Any, envs: Any, args: Any, episodes: int, meter: Meter | None = None, **trial: Any
+) -> dict[str, Any]:
+    for task in map(task_of, envs.envs):
+        task.try_clip(**trial)
+        task.meter = meter
     keys, rows = ("success", "drift", "clip_time", "tracking_error"), []
     for seed in range(-(-episodes // envs.num_envs)):
         last, errors, steps = torch.zeros(len(keys), envs.num_envs), 0, 0

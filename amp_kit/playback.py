@@ -1,5 +1,6 @@
 """Plays a checkpoint's policy and keeps the body's poses, to score them or to save them as a clip."""
 
+import collections
 import contextlib
 import importlib
 import math
@@ -10,13 +11,15 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
+from amp_kit.driving import TRACED, command_errors, score_driving
 from amp_kit.envs import make_env
+from amp_kit.legged.hardware import Meter
+from amp_kit.legged.single import task_of
 from amp_kit.loading import default_motion, fit_qpos, load_motion
 from amp_kit.models import robot_root
 from amp_kit.performance import score_performance
 from amp_kit.scoring import pose_error, swing
 from ppo_kit import policy as policies
-from ppo_kit import registry
 from ppo_kit.errors import KitError
 from ppo_kit.script import import_script
 
@@ -28,7 +31,7 @@ MAX_SECONDS, MAX_EPISODES = 3600, 10_000
 class Episode(NamedTuple):
     qpos: np.ndarray  # (T, nq), from the end of the first second, or all of an episode that is over by the second
     fell: bool
-    velocity_error: np.ndarray | None  # the mean of info["velocity_error"], where the env has that
+    trace: dict[str, np.ndarray]  # such keys of `info` as TRACED names and the env has, for all of the episode
 
 
 class Playback(NamedTuple):
@@ -36,6 +39,7 @@ class Playback(NamedTuple):
     model: mujoco.MjModel
     fps: float
     episodes: list[Episode]
+    task: Any  # the env, or the batch behind a described robot's
 
 
 def open_checkpoint(checkpoint: str, script_path: Path | None, env_kwargs: str | None) -> tuple[Any, Any]:
@@ -55,10 +59,12 @@ def check_amounts(episodes: int, seconds: float, seed: int) -> None:
 def score_checkpoint(
     script: Any, args: Any, motions: tuple[str, ...], episodes: int, seconds: float | None, seed: int
 ) -> dict[str, Any]:
-    """As a performance, if the env takes the clips, or else as a gait."""
+    """As a performance, if the env performs the clips, or else as a gait."""
     length = GAIT_SECONDS if seconds is None else seconds
     check_amounts(episodes, length, seed)
-    if "motions" not in registry.find_spec(args.env_id).kwargs:
+    with contextlib.closing(make_env(args.env_id, args.env_kwargs)) as env:
+        performs = hasattr(env, "try_clip")
+    if not performs:
         return score_playback(play(script, args, episodes, length, seed), motions)
     if seconds is not None:
         raise KitError("--seconds is for a gait. A performance lasts as long as its clip")
@@ -76,24 +82,27 @@ def play(script: Any, args: Any, episodes: int, seconds: float, seed: int) -> Pl
         if not isinstance(getattr(sim, "model", None), mujoco.MjModel):
             raise KitError(f"{checkpoint} is for {args.env_id}, which is not a MuJoCo environment")
         policies.compare_deployment(saved, Path(checkpoint), policies.deployment(envs, args))
+        if hasattr(task := task_of(env), "meter"):
+            task.meter = Meter()
         played = [play_episode(env, policy, seconds, script.derive_seed(seed, i)) for i in range(episodes)]
-        return Playback(saved["args"] | vars(args), sim.model, 1 / sim.dt, played)
+        return Playback(saved["args"] | vars(args), sim.model, 1 / sim.dt, played, task)
 
 
 def play_episode(env: Any, policy: Callable, seconds: float, seed: int) -> Episode:
     (obs, _), sim = env.reset(seed=seed), env.unwrapped
     memory: list[Any] = []
-    poses, errors, fell = [sim.data.qpos.copy()], [], False
+    poses, trace, fell = [sim.data.qpos.copy()], collections.defaultdict(list), False
     is_over = False
     while not (fell or is_over) and len(poses) <= math.ceil(seconds / sim.dt - 1e-6):
         result = policy(obs, *memory)
         action, *memory = result if isinstance(result, tuple) else [result]
         obs, _, fell, is_over, info = env.step(action)
         poses.append(sim.data.qpos.copy())
-        errors += [info["velocity_error"]] if "velocity_error" in info else []
+        for key in info.keys() & TRACED:
+            trace[key].append(np.array(info[key]))
     settle = round(SETTLE_SECONDS / sim.dt)
     first = settle if len(poses) > 2 * settle else 0
-    return Episode(np.array(poses[first:]), bool(fell), np.mean(errors[first:], axis=0) if errors else None)
+    return Episode(np.array(poses[first:]), bool(fell), {key: np.array(rows) for key, rows in trace.items()})
 
 
 def distance_travelled(model: mujoco.MjModel, qpos: np.ndarray) -> float:
@@ -106,27 +115,24 @@ def distance_travelled(model: mujoco.MjModel, qpos: np.ndarray) -> float:
     return float(np.linalg.norm(places[1] - places[0]))
 
 
-def score_playback(playback: Playback, motions: tuple[str, ...]) -> dict[str, float]:
-    """Against `motions`, or else against the clips that the policy was trained on."""
-    flags, model, fps, episodes = playback
+def score_playback(playback: Playback, motions: tuple[str, ...]) -> dict[str, Any]:
+    """Against `motions`, or else against the clips that the policy was trained on, if a robot had any."""
+    flags, model, fps, episodes, task = playback
     clips = [load_motion(path, model, 1 / fps) for path in motions or flags.get("motions", ())]
-    if not clips:
+    is_robot = hasattr(task, "gait")
+    if not (clips or is_robot):
         with contextlib.closing(make_env(flags["env_id"], flags["env_kwargs"])) as env:
             clips = [fit_qpos(*default_motion(env), model, 1 / fps)]
     steps = [len(episode.qpos) - 1 for episode in episodes]
-    return {
-        "pose_error": float(np.average([pose_error(model, e.qpos, clips, fps) for e in episodes], weights=steps)),
+    scores: dict[str, Any] = {
         "speed": sum(distance_travelled(model, e.qpos) for e in episodes) * fps / sum(steps),
         "fall_rate": sum(e.fell for e in episodes) / len(episodes),
         "episodes": len(episodes),
         "swing": float(np.average([swing(model, e.qpos) for e in episodes], weights=steps)),
-        "clip_swing": float(np.mean([swing(model, clip) for clip in clips])),
-    } | command_errors([e.velocity_error for e in episodes if e.velocity_error is not None])
-
-
-def command_errors(misses: list[np.ndarray]) -> dict[str, float]:
-    """How far an episode's mean velocity is from its command, on average: along the floor, and in turning."""
-    if not misses:
-        return {}
-    forward, sideways, turn = np.transpose(misses)
-    return {"speed_error": float(np.hypot(forward, sideways).mean()), "turn_error": float(np.abs(turn).mean())}
+    }
+    if clips:
+        errors = [pose_error(model, e.qpos, clips, fps) for e in episodes]
+        scores["pose_error"] = float(np.average(errors, weights=steps))
+        scores["clip_swing"] = float(np.mean([swing(model, clip) for clip in clips]))
+    scores |= command_errors(episodes, round(SETTLE_SECONDS * fps))
+    return scores | score_driving(task, episodes, clips, round(SETTLE_SECONDS * fps)) if is_robot else scores

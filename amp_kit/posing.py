@@ -3,7 +3,7 @@
 import itertools
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -14,6 +14,7 @@ from amp_kit.loading import check_features, default_motion, fit_qpos, read_motio
 from ppo_kit.env_state import layers
 from ppo_kit.errors import KitError
 
+MAX_STARTS = 4096  # of a clip's frames, evenly spread: each is tried with a step
 State = tuple[np.ndarray, np.ndarray]  # qpos and qvel
 
 
@@ -51,25 +52,57 @@ def feature_names(envs: Any) -> list[str] | None:
     return env.features.names if getattr(env, "features", None) else getattr(env.unwrapped, "amp_names", None)
 
 
-def pose_clip(envs: Any, qpos: np.ndarray) -> tuple[np.ndarray, list[State]]:
-    """Put each frame but the first into the simulator, and read it as the policy's states are read. Also returns the
-    states that an episode can start from: those that do not end it on the first step."""
-    from amp_kit.features import velocity_between
-
-    sim, space, rows, ended = envs.envs[0].unwrapped, envs.action_space, [], []
-    states = [(after, velocity_between(sim.model, before, after, sim.dt)) for before, after in itertools.pairwise(qpos)]
-    low, high = np.nan_to_num([space.low, space.high]) / 2
-    idle = torch.tensor(np.where(np.isfinite(space.high - space.low), high + low, 0)).float()
+def placed(envs: Any, states: list[State]) -> Iterator[None]:
+    """Resets the envs to one batch of the states after another."""
     for first in range(0, len(states), envs.num_envs):
         waiting = [states[i % len(states)] for i in range(first, first + envs.num_envs)]
         start_with(envs, lambda _, waiting=waiting: waiting.pop(0) if waiting else None)  # type: ignore[misc]
         envs.reset(seed=0)
         if waiting:
             raise KitError("The env's reset must call `draw_start` once for each env, in their order.")
-        rows.append(envs.layout.select(envs.obs, "amp").numpy(force=True))
-        ended += envs.step(idle.expand(envs.num_envs, *space.shape))["terminated"].tolist()
+        yield
+    start_with(envs, lambda _: None)
+
+
+def pose_clip(envs: Any, qpos: np.ndarray) -> tuple[np.ndarray, list[State]]:
+    """Put each frame but the first into the simulator, and read it as the policy's states are read."""
+    from amp_kit.features import velocity_between
+
+    sim = envs.envs[0].unwrapped
+    states = [(after, velocity_between(sim.model, before, after, sim.dt)) for before, after in itertools.pairwise(qpos)]
+    if hasattr(sim, "features_at") and envs.envs == [sim]:  # a reset, with its randomization, takes ten times as long
+        return sim.features_at(states), states
+    rows = [envs.layout.select(envs.obs, "amp").numpy(force=True) for _ in placed(envs, states)]
+    return np.concatenate(rows)[: len(states)], states
+
+
+def find_starts(envs: Any, name: str, states: list[State]) -> list[State]:
+    """Those that do not end an episode on its first step."""
+    space, states = envs.action_space, states[:: -(-len(states) // MAX_STARTS)]
+    low, high = np.nan_to_num([space.low, space.high]) / 2
+    idle = torch.tensor(np.where(np.isfinite(space.high - space.low), high + low, 0)).float()
+    steps = [envs.step(idle.expand(envs.num_envs, *space.shape)) for _ in placed(envs, states)]
+    ended = torch.cat([step["terminated"] for step in steps])[: len(states)].tolist()
     envs.log.clear()
-    return np.concatenate(rows)[: len(states)], [state for state, over in zip(states, ended, strict=False) if not over]
+    if any(ended):
+        bad = f"{sum(ended)} of {len(states)} frames"
+        warnings.warn(f"{name}: {bad} end an episode at once, so none starts there.", stacklevel=1)
+    return [state for state, is_over in zip(states, ended, strict=True) if not is_over]
+
+
+def suit_commands(envs: Any, args: Any, poses: list[np.ndarray], clips: list[dict[str, Any]]) -> None:
+    """A described robot's clips get `suits`, a weight for each frame, and the robot learns where they apply."""
+    from amp_kit.legged.commands import Coverage
+    from amp_kit.legged.gait import travel_of
+    from amp_kit.legged.single import task_of
+
+    task = task_of(envs.envs[0])
+    if task.description.suit_clips:
+        coverage = Coverage([travel_of(task.robot, qpos, task.dt) for qpos in poses], task.dt, args.mirror)
+        for clip, weights in zip(clips, coverage.weights(task.description, args.motions), strict=True):
+            clip["suits"] = weights
+        for env in envs.envs:
+            task_of(env).coverage = coverage
 
 
 def load_clips(envs: Any, args: Any, dt: float) -> list[dict[str, Any]]:
@@ -80,16 +113,18 @@ def load_clips(envs: Any, args: Any, dt: float) -> list[dict[str, Any]]:
         for each in envs.envs:
             each.unwrapped.practise(args.motion_reset_prob, args.motion_weights)
         return [{"fps": 1 / dt, "features": np.zeros((args.disc_frames, size))} for _ in env.unwrapped.clips]
+    poses = []
     for name, clip in [(path, read_motion(path)) for path in args.motions] or [default_motion(env)]:
         if "qpos" in clip and takes_qpos(env):
-            features, starts = pose_clip(envs, fit_qpos(name, clip, env.unwrapped.model, dt))
-            if args.motion_reset_prob and len(starts) < len(features):
-                bad = f"{len(features) - len(starts)} of {len(features)} frames"
-                warnings.warn(f"{name}: {bad} end an episode at once, so none starts there.", stacklevel=1)
+            poses.append(fit_qpos(name, clip, env.unwrapped.model, dt))
+            features, states = pose_clip(envs, poses[-1])
+            starts = find_starts(envs, name, states) if args.motion_reset_prob else []
             clips.append({"fps": 1 / dt, "features": features, "starts": starts})
         elif "qpos" in clip and "features" not in clip:
             needs = "a MujocoEnv with _get_obs(), or an env with `model` and `draw_start`"
             raise KitError(f"{name}: qpos needs {needs}. Give a 'features' clip (convert --features).")
         else:
             clips.append(check_features(name, clip, feature_names(envs), size, dt))
+    if hasattr(env.unwrapped, "coverage") and len(poses) == len(clips):
+        suit_commands(envs, args, poses, clips)
     return clips

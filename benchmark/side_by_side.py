@@ -24,6 +24,7 @@ from ppo_kit.sweep.tables import table
 
 ENDLESS = f"--total-timesteps {10**10} --eval-interval 0 --no-cuda --run-dir run".split()
 G1_FLAGS = "--init-std 0.18 --gamma 0.985 --desired-kl 0.1 --std-bonus 0.2 --mirror --style-weight 0.55".split()
+G1_FLAGS += "--num-envs 64 --reuse 4".split()  # the release's defaults, in place of the task's own
 
 Command = Callable[[Path], list[str]]  # for the project in this folder
 

@@ -1,6 +1,7 @@
 """Runs an exported policy in plain MuJoCo, with nothing else of this project.
 
-    python deploy.py walker.onnx robot.xml --command 0.5 0 0
+    python deploy.py walker.onnx --command 0.5 0 0
+    python deploy.py walker.onnx scene.xml --script commands.txt
     python deploy.py dancer.onnx
 
 It does what a real controller does: read the sensors, ask the policy, and hold its targets with a PD loop of its own.
@@ -10,8 +11,10 @@ No real robot has run it.
 import argparse
 import base64
 import json
+import re
 import warnings
 from collections import deque
+from pathlib import Path
 from typing import Any
 
 import mujoco
@@ -37,6 +40,7 @@ class Robot:
         self.limit = np.array([np.inf if x is None else x for x in meta["torque_limit"]])
         joints = [model.joint(int(name[1:]) if name.startswith("#") else name) for name in meta["joint_names"]]
         self.columns, self.dofs = [joint.qposadr[0] for joint in joints], [joint.dofadr[0] for joint in joints]
+        model.geom_group[:] = model.body_weldid[model.geom_bodyid] > 0  # the ground is group 0, for `ground`
         self.base = self.data.joint(model.body_jntadr[model.body_rootid[joints[0].bodyid[0]]])  # the free joint
         self.data.qpos[self.columns], self.base.qpos[2:] = meta["default_pose"], [self.height, 1, 0, 0, 0]
 
@@ -51,8 +55,15 @@ class Robot:
             self.data.qfrc_applied[self.dofs] = (torque + feedforward).clip(-self.limit, self.limit)
             mujoco.mj_step(self.model, self.data)
 
+    def ground(self, place: complex) -> float:
+        """Its height there, seen from just above the base. A real robot has this from its depth camera's map."""
+        mujoco.mj_kinematics(self.model, self.data)
+        eye, groups = np.array([place.real, place.imag, self.base.qpos[2] + self.height]), np.eye(6, dtype=np.uint8)[0]
+        return eye[2] - mujoco.mj_ray(self.model, self.data, eye, [0, 0, -1], groups, True, -1, None)
+
     def is_down(self) -> bool:
-        return bool(self.base.qpos[2] < self.height / 2 or matrix(self.base.qpos[3:])[2, 2] < 0.5)
+        above = self.base.qpos[2] - self.ground(complex(*self.base.qpos[:2]))
+        return bool(above < 0.4 * self.height or matrix(self.base.qpos[3:])[2, 2] < 0.5)
 
 
 class Policy:
@@ -64,14 +75,18 @@ class Policy:
         self.frames: deque[np.ndarray] = deque(maxlen=self.meta["history"])
         self.action = np.zeros(len(self.meta["joint_names"]))
 
-    def offsets(self, terms: dict[str, Any], cue: Any = ()) -> np.ndarray:
-        """What to add to the joints' targets."""
+    def targets(self, pose: np.ndarray, terms: dict[str, Any], rest: Any) -> np.ndarray:
+        """For the joints: `pose`, and what the policy adds to it. `rest` follows the history in its input."""
         terms = terms | {"last_action": self.action}
         frame = np.concatenate([terms[term["name"]] for term in self.meta["observation_terms"]])
         self.frames.extend([frame] * (1 if self.frames else self.meta["history"]))  # the first frame fills them all
-        obs = np.concatenate([*self.frames, cue], dtype=np.float32)
+        obs = np.concatenate([*self.frames, rest], dtype=np.float32)
         self.action = self.session.run(["actions"], {"obs": obs[None]})[0][0]
-        return self.meta["action_scale"] * self.action
+        targets = pose + self.meta["action_scale"] * self.action
+        if self.meta.get("clip_targets"):
+            low, high = np.array(self.meta["joint_limits"], float).T  # null, for no limit, becomes NaN
+            targets = np.fmin(np.fmax(targets, low), high)
+        return targets
 
 
 def matrix(quaternion: np.ndarray) -> np.ndarray:
@@ -79,17 +94,44 @@ def matrix(quaternion: np.ndarray) -> np.ndarray:
     return flat.reshape(3, 3)
 
 
-def walk(policy: Policy, robot: Robot, command: list[float], seconds: float) -> dict[str, Any]:
-    default, ranges, velocities = np.array(policy.meta["default_pose"]), policy.meta["command_ranges"], []
-    if not all(low <= x <= high for x, (low, high) in zip(command, ranges, strict=True)):
-        warnings.warn(f"the policy was trained only on commands within {ranges}", stacklevel=1)
-    while robot.data.time < seconds and not robot.is_down():
-        rotation, spin, pose, rate = robot.sense()
-        terms = dict(angular_velocity=spin, projected_gravity=-rotation[2], command=command)
-        robot.hold(default + policy.offsets(terms | dict(joint_positions=pose - default, joint_velocities=rate)))
-        along = complex(*robot.base.qvel[:2]) * np.exp(-1j * np.arctan2(rotation[1, 0], rotation[0, 0]))
-        velocities.append([along.real, along.imag, rotation[2] @ robot.base.qvel[3:]])
-    return {"fell": robot.is_down(), "velocity": np.mean(velocities, 0).round(3).tolist()}
+def read_script(path: str) -> np.ndarray:
+    """A line for each command: seconds, forward, leftward, turning. # starts a comment."""
+    try:
+        lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+        rows = np.loadtxt([re.sub("[,;]", " ", line) for line in lines], ndmin=2)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"--script {path} must be UTF-8, with four numbers on each line: {error}") from None
+    if rows.shape[1] != 4 or not np.isfinite(rows).all() or (rows[:, 0] <= 0).any():
+        raise SystemExit(f"--script {path} needs on each line: seconds above 0, forward, leftward, turning")
+    return rows
+
+
+def walk(policy: Policy, robot: Robot, script: np.ndarray) -> dict[str, Any]:
+    """A command beyond those of training is cut down to them, as a joystick's must be. Zero may always mean "stand"."""
+    meta, phase, results = policy.meta, 0.0, []
+    default, (low, high) = np.array(meta["default_pose"]), np.transpose(meta["command_ranges"])
+    points = np.reshape(meta.get("scan_points", []), (-1, 2)) @ [1, 1j]
+    for end, asked in zip(script[:, 0].cumsum(), script[:, 1:], strict=True):
+        command, velocities = asked.clip(low, high) if asked.any() or not meta.get("stands") else asked, []
+        if (command != asked).any():
+            warnings.warn(f"the policy was trained only on commands within {meta['command_ranges']}", stacklevel=1)
+        while robot.data.time < end - 1e-9 and not robot.is_down():
+            rotation, spin, pose, rate = robot.sense()
+            facing = np.exp(1j * np.arctan2(rotation[1, 0], rotation[0, 0]))
+            terms = dict(angular_velocity=spin, projected_gravity=-rotation[2], command=command)
+            terms |= dict(joint_positions=pose - default, joint_velocities=rate)
+            if "cadence" in meta:
+                terms["clock"] = [np.sin(2 * np.pi * phase), np.cos(2 * np.pi * phase), command.any()]
+                phase += meta["control_period"] * np.interp(command[0], *np.transpose(meta["cadence"]))
+            x, y, z = robot.base.qpos[:3]
+            scan = [z - robot.ground(place) - robot.height for place in complex(x, y) + facing * points]
+            robot.hold(policy.targets(default, terms, scan))
+            along = complex(*robot.base.qvel[:2]) / facing
+            velocities.append([along.real, along.imag, rotation[2] @ robot.base.qvel[3:]])
+        if velocities:
+            results.append({"command": command.tolist(), "velocity": np.mean(velocities, 0).round(3).tolist()})
+    ending = {"fell": robot.is_down(), "position": robot.base.qpos[:3].round(2).tolist()}
+    return ending | (results[0] if len(script) == len(results) == 1 else {"commands": results})
 
 
 def perform(policy: Policy, robot: Robot, clip: dict[str, Any], laps: int) -> dict[str, Any]:
@@ -113,8 +155,7 @@ def perform(policy: Policy, robot: Robot, clip: dict[str, Any], laps: int) -> di
             return {"fell": True, "joint_error": round(float(np.mean(errors)), 3)}
         terms = dict(spin_error=spin - rows["spin"][frame], turn_error=(off - off.T)[[2, 0, 1], [1, 2, 0]] / 2)
         terms |= dict(pose_error=pose - rows["pose"][frame], rate_error=rate - rows["rate"][frame])
-        target = rows["target"][frame] + policy.offsets(terms, rows["cue"][frame])
-        robot.hold(target.clip(*np.transpose(policy.meta["joint_limits"])), rows["torque"][frame])
+        robot.hold(policy.targets(rows["target"][frame], terms, rows["cue"][frame]), rows["torque"][frame])
         errors.append(np.abs(terms["pose_error"]).mean())
     return {"fell": robot.is_down(), "joint_error": round(float(np.mean(errors)), 3)}
 
@@ -127,13 +168,17 @@ def drive(
     physics_step: float = 0.001,
     clip: str | None = None,
     laps: int | None = None,
+    script: str | None = None,
 ) -> dict[str, Any]:
     brain = Policy(policy)
     robot, clips = Robot(brain.meta, mjcf, physics_step), brain.meta.get("clips")
-    if (command or seconds) if clips else (clip or laps):
-        raise SystemExit("--command and --seconds are for a policy that walks, and --clip and --laps for a performer")
+    if (command or seconds or script) if clips else (clip or laps):
+        raise SystemExit("--command, --seconds and --script are for a walker, and --clip and --laps for a performer")
+    if script and (command or seconds):
+        raise SystemExit("--script has its own commands and seconds")
     if not clips:
-        result = walk(brain, robot, command or [0.5, 0, 0], seconds or 20)
+        rows = read_script(script) if script else np.array([[seconds or 20, *(command or [0.5, 0, 0])]])
+        result = walk(brain, robot, rows)
     elif not (chosen := next((each for each in clips if clip in (None, each["name"])), None)):
         raise SystemExit(f"--clip must be one of {[each['name'] for each in clips]}")
     elif laps is not None and not (chosen["loops"] and laps >= chosen["laps"]):
@@ -146,9 +191,12 @@ def drive(
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("policy", help="the ONNX file")
-    parser.add_argument("mjcf", nargs="?", help="the robot's model, in place of the one that a performer carries")
+    parser.add_argument(
+        "mjcf", nargs="?", help="the robot's model, or a scene with it, in place of the one in the file"
+    )
     parser.add_argument("--command", type=float, nargs=3, help="forward, leftward, turning (default: 0.5 0 0)")
     parser.add_argument("--seconds", type=float, help="how long to walk (default: 20)")
+    parser.add_argument("--script", help="a text file, with on each line: seconds, forward, leftward, turning")
     parser.add_argument("--clip", help="the name of the clip to perform (default: the first)")
     parser.add_argument("--laps", type=int, help="how often to play a clip that loops (default: as in training)")
     parser.add_argument("--physics-step", type=float, default=0.001, help="seconds between torques")

@@ -13,6 +13,7 @@ import torch
 
 from ppo_kit import env_state, video
 from ppo_kit.errors import KitError
+from ppo_kit.export import check_replaceable
 from ppo_kit.files import check_writable
 from ppo_kit.flags import IN_THE_RUN
 from ppo_kit.vector import any_actions
@@ -123,6 +124,7 @@ def check_outputs(script: Any, agent: Any, args: Any) -> None:
         if getattr(args, name) and not importlib.util.find_spec(package):
             raise KitError(f"{script.flag(name, True)} needs a package: pip install {package.replace('_', '-')}")
     if args.export and args.export != IN_THE_RUN:
+        check_replaceable(Path(args.export))
         check_writable(Path(args.export))
     if args.capture_video:
         try:

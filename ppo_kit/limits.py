@@ -44,7 +44,7 @@ def check(args: Any) -> None:
     check_range(args, "total_timesteps", args.batch_size, math.inf)
     read_object(args.env_kwargs, "--env-kwargs")
     read_object(args.env_wrappers, "--env-wrappers")
-    is_export_bad = args.export and (Path(args.export).is_dir() or args.export.endswith(".pt"))
+    is_export_bad = args.export and Path(args.export).is_dir()
     weights = getattr(args, "motion_weights", ())
     for is_wrong, problem in (
         (args.batch_size * args.num_rollouts > MAX_SAMPLES, "--num-envs x --num-steps x --reuse may be 2^27 at most."),

@@ -5,6 +5,7 @@ start, and returns their next values after the action.
 """
 
 import contextlib
+import copy
 import functools
 import json
 import operator
@@ -12,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -19,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ppo_kit import env_state
 from ppo_kit.checkpoints import spaces_of
 from ppo_kit.env_state import layers
 from ppo_kit.errors import KitError
@@ -69,9 +72,32 @@ def example(agent: Any, actor_obs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def deployment(envs: Any, args: Any) -> dict[str, Any]:
-    """What the env has for a robot's controller, such as its gains. Under wrappers that may no longer hold."""
-    given = {} if json.loads(args.env_wrappers) else getattr(list(layers(envs.envs[:1]))[-1], "deployment", {})
+    """What the env has for a robot's controller, such as its gains, unless wrappers change what that means."""
+    given = getattr(list(layers(envs.envs[:1]))[-1], "deployment", {})
+    if given and json.loads(args.env_wrappers) and not are_transparent(envs):
+        if args.export:
+            lacks = "so the export lacks the robot's gains, limits and observation terms"
+            warnings.warn(f"--env-wrappers change the observations or the actions, {lacks}.", stacklevel=1)
+        return {}
     return json.loads(json.dumps(given), parse_constant=lambda _: None)
+
+
+def are_transparent(envs: Any) -> bool:
+    """Whether actions and observations go through the first env's wrappers as they are, as through one for rewards."""
+    env, state, inside, outside = envs.envs[0], env_state.save(envs), [], []
+    step, rng = env.unwrapped.step, np.random.default_rng(0)
+
+    def watched(action: np.ndarray) -> Any:
+        result = step(action)
+        inside.extend(copy.deepcopy(tree_leaves((action, result[0]))))
+        return result
+
+    env.reset(seed=0)
+    with mock.patch.object(env.unwrapped, "step", watched):
+        for action in rng.uniform(-0.5, 0.5, (3, *env.action_space.shape)).astype(np.float32):
+            outside += copy.deepcopy(tree_leaves((action, env.step(action.copy())[0])))
+    env_state.load(envs, state)
+    return len(inside) == len(outside) and all(map(np.array_equal, inside, outside))
 
 
 def compare_deployment(saved: dict[str, Any], path: Path, now: dict[str, Any]) -> None:

@@ -41,7 +41,7 @@ def attend(names: dict[str, Any], run: Any, envs: Any) -> Iterator[Any]:
             ranks.follow_rank_0(attended, script)
             yield attended if ranks.rank() == 0 else ranks.Follower(run, signals)
             if ranks.rank() == 0 and args.export and run.last_move and not args.check:
-                export.to_onnx(attended.agent, export_path(args, run.folder), run.record.get("deployment", {}))
+                export.write(attended.agent, export_path(args, run.folder), run.record.get("deployment", {}))
         except Exception:
             signals.leave_if_asked()  # an env may turn the exit into an error of its own
             raise
@@ -256,7 +256,7 @@ def show(names: dict[str, Any], agent: Any, envs: Any, saved: dict[str, Any], ar
         write_file(film, video.film(script, agent, args, state))
         print(f"Video: {film}")
     if args.export:
-        export.to_onnx(agent, export_path(args, Path(args.run_dir or path.parent)), saved["run"].get("deployment", {}))
+        export.write(agent, export_path(args, Path(args.run_dir or path.parent)), saved["run"].get("deployment", {}))
     if args.watch:
         video.watch(script, agent, args, state)
     return script.evaluate(agent, args, state)

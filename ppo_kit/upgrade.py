@@ -1,12 +1,16 @@
 """Opens what earlier releases saved."""
 
+import dataclasses
 import json
 from typing import Any
+
+from ppo_kit.registry import read_object
 
 # What each flag is worth to a run that was saved without it.
 FORMER: dict[str, Any] = dict(scale_lr=False, env_wrappers="{}", reuse=1, kl_coef=0.0, adv_floor=0.0, std_bonus=0.0)
 FORMER |= dict(stagger=False, action_bounds="auto")
 FORMER_AMP: dict[str, Any] = dict(disc_frames=2, mirror=False, best_by_style=False, smooth_coef=0.0)
+CHANGED_TASKS = "amp_kit:Robot-v0", "amp_kit:G1-v0", "Robot-v0", "G1-v0"  # format 1 had their first edition
 
 
 def upgrade(saved: dict[str, Any], agent: Any = None) -> dict[str, Any]:
@@ -15,6 +19,8 @@ def upgrade(saved: dict[str, Any], agent: Any = None) -> dict[str, Any]:
     if saved.get("format_version", 1) >= 2:
         return saved
     args = FORMER | (FORMER_AMP if "motions" in saved["args"] else {}) | saved["args"]
+    if args.get("env_id") in CHANGED_TASKS:
+        args["env_kwargs"] = with_edition(args["env_kwargs"], 1)
     saved = saved | {"format_version": 2, "args": args}
     if "run" in saved:
         run = {"env": {}, "blown_up": 0} | saved["run"]
@@ -27,6 +33,17 @@ def upgrade(saved: dict[str, Any], agent: Any = None) -> dict[str, Any]:
         kl, stopped_at, *_ = run["last"]
         saved["run"] = run | {"last": (float("nan") if kl is None else kl, stopped_at)}
     return saved | upgraded_parts(saved, agent) if agent else saved
+
+
+def with_edition(env_kwargs: str, edition: Any) -> str:
+    return json.dumps(read_object(env_kwargs, "--env-kwargs") | {"edition": edition})
+
+
+def in_its_task(args: Any, saved: dict[str, Any]) -> Any:
+    """A typed --env-kwargs replaces the saved one, but not the edition of the task that the policy was trained on."""
+    if args.env_id in CHANGED_TASKS and (edition := json.loads(saved.get("env_kwargs", "{}")).get("edition")):
+        return dataclasses.replace(args, env_kwargs=with_edition(args.env_kwargs, edition))
+    return args
 
 
 def upgraded_parts(saved: dict[str, Any], agent: Any) -> dict[str, Any]:

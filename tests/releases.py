@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
@@ -80,6 +82,16 @@ SWEEP = [
     *["--variant", "stop=--target-kl 0.001", "--"],
     *"--num-envs 4 --num-steps 8 --total-timesteps 64 --hidden-sizes 8 --no-save-model --no-cuda".split(),
 ]
+DOG = json.dumps({"description": "dog.toml", "history": 2})
+ROBOTS = {  # the command lines of described robots' runs
+    "g1": ["--env-id", "amp_kit:G1-v0", "--env-kwargs", '{"push": 0.7}', "--mirror"],
+    "dog": ["--env-id", "amp_kit:Robot-v0", "--env-kwargs", DOG],
+}
+ROBOT_FLAGS = [
+    *"--motions sway.npz --run-dir run --no-cuda --num-envs 4 --num-steps 16 --total-timesteps 128".split(),
+    *"--hidden-sizes 4 --disc-hidden-sizes 4 --disc-replay-size 8 --init-std 1 --eval-episodes 2".split(),
+]
+ROBOT_SCORE = "score --checkpoint run/latest.pt --episodes 2 --seconds 3".split()
 OBSERVATIONS = [[0.3, -0.2], [-0.5, 0.1], [40.0, -40.0]]
 
 
@@ -98,6 +110,15 @@ def command_line(flags):
         else:
             words += [f"--{name}", *map(str, value if isinstance(value, tuple) else [value])]
     return words
+
+
+def set_up_robot(robot):
+    """The dog's files, and a clip in which the robot's joints sway about its default pose."""
+    shutil.copytree(Path(__file__).resolve().parents[1] / "examples" / "dog", ".", dirs_exist_ok=True)
+    task = gym.make(ROBOTS[robot][1], **json.loads(ROBOTS[robot][3])).unwrapped.robots
+    qpos = np.tile(task.robot.standing, (20, 1))
+    qpos[:, 7:] += 0.05 * np.sin(np.arange(20))[:, None]
+    np.savez("sway.npz", fps=50, qpos=qpos)
 
 
 def weights(path="run/latest.pt"):

@@ -1,6 +1,6 @@
 """What a robot's tasks share: its description, servos, randomization, sensors and reward terms.
 
-Shapes: N copies, J driven joints.
+Shapes: N copies, J driven joints, F feet.
 """
 
 from collections.abc import Callable
@@ -10,19 +10,22 @@ import gymnasium as gym
 import numpy as np
 
 from amp_kit.bodies import Bodies
-from amp_kit.legged.build import build
+from amp_kit.legged.build import build, standalone_xml
 from amp_kit.legged.description import read_description
+from amp_kit.legged.hardware import RECORDED, Meter
+from amp_kit.legged.live import LiveData
 from amp_kit.legged.rewards import weighted_terms
 from ppo_kit.errors import KitError
 
 ACTION_LIMIT = 4.0
+LEAST_FLIGHT = 0.05  # seconds: a foot that is off the ground for less has bounced, and not stepped
+Sensed = dict[str, tuple[int | None, float, str]]  # a frame's terms: size (None: J), widest noise, meaning
 
 
 class Legged(Bodies):
-    """A task defines `begin`, `targets`, `judge`, `sense` and `observe`."""
+    """A task defines `sensed`, `begin`, `targets`, `judge`, `sense` and `observe`."""
 
     TASK: ClassVar[str]  # as description.py and rewards.py know it
-    SENSED: ClassVar[dict[str, tuple[int | None, float, str]]]  # a frame's terms: size (None: J), widest noise, meaning
 
     def __init__(
         self,
@@ -37,6 +40,7 @@ class Legged(Bodies):
         super().__init__(model := robot.model, num_envs, num_threads, max_episode_steps, robot.frame_skip)
         if wanted.randomize and wanted.span("latency")[1] > wanted.control_period:
             raise KitError(f"latency is {wanted.latency}: it must be within control_period, {wanted.control_period} s")
+        self.data = LiveData(self.batch, **vars(self.data))
         self.single_action_space = gym.spaces.Box(-ACTION_LIMIT, ACTION_LIMIT, (model.nu,), np.float32)
         self.columns, self.dofs = model.jnt_qposadr[robot.joints], model.jnt_dofadr[robot.joints]
         self.default_pose, self.joint_names = robot.standing[self.columns], [model.joint(j).name for j in robot.joints]
@@ -44,20 +48,27 @@ class Legged(Bodies):
         self.linear, self.angular = slice(first, first + 3), slice(first + 3, first + 6)
         self.bodies = np.flatnonzero(model.body_rootid == robot.root)
         self.ends = self.bodies[~np.isin(self.bodies, model.body_parentid)]
-        self.floor = model.geom_pos[model.sensor_objid[0], 2]
-        self.height = robot.standing[model.jnt_qposadr[model.body_jntadr[robot.root]] + 2] - self.floor
-        speeds = wanted.per_joint("speed_limit", self.joint_names, np.inf)
-        self.speed_limits = dict(zip(robot.joints, speeds.tolist(), strict=True))
+        self.floor, self.height = robot.floor, robot.height
+        self.limits = np.where(model.jnt_limited[robot.joints, None], model.jnt_range[robot.joints], [-1e9, 1e9]).T
+        self.speed_limits = dict(zip(robot.joints, robot.speed_limit.tolist(), strict=True))
         self.terms: dict[str, tuple[float, Callable]] = weighted_terms(self.TASK, wanted.rewards)
 
-        self.sizes = {name: size or model.nu for name, (size, _, _) in self.SENSED.items()}
-        widest = np.repeat([noise for _, noise, _ in self.SENSED.values()], list(self.sizes.values()))
+        self.sizes = {name: size or model.nu for name, (size, _, _) in self.sensed.items()}
+        widest = np.repeat([noise for _, noise, _ in self.sensed.values()], list(self.sizes.values()))
         self.noise = widest * wanted.noise * wanted.randomize
         self.frames = np.zeros((num_envs, wanted.history, len(widest)))  # oldest first
         self.last_action, self.action_before, self.last_target = np.zeros((3, num_envs, model.nu))
         self.dynamics = np.zeros((num_envs, 4))  # friction, mass, gains and latency as drawn, for the critic
         self.next_push = np.full(num_envs, np.inf)  # in steps
         self.info: dict[str, Any] = {}  # of the last step
+        self.meter: Meter | None = None
+
+        self.soles, self.sole_velocity = np.zeros((2, num_envs, len(robot.feet), 3))
+        self.aloft = np.zeros((num_envs, len(robot.feet)))  # seconds for which each foot has been off the ground
+
+    @property
+    def sensed(self) -> Sensed:
+        raise NotImplementedError
 
     def begin(self, copy: int, rng: np.random.Generator) -> None:
         """Call `randomize` and `place`, and set the copy's `last_action` and `last_target`."""
@@ -72,12 +83,46 @@ class Legged(Bodies):
         raise NotImplementedError
 
     def sense(self, copies: slice) -> np.ndarray:
-        """A frame of SENSED, without its noise."""
+        """A frame of `sensed`, without its noise."""
         raise NotImplementedError
 
     def start(self, copy: int, rng: np.random.Generator) -> None:
         self.begin(copy, rng)
+        self.soles[copy], self.sole_velocity[copy], self.aloft[copy] = self.find_soles(copy), 0, 0
         self.frames[copy] = self.sense(slice(copy, copy + 1)) + rng.uniform(-self.noise, self.noise)
+
+    def within_limits(self, targets: np.ndarray) -> np.ndarray:
+        return targets.clip(*self.limits) if self.description.clip_targets else targets
+
+    def find_soles(self, copies: Any) -> np.ndarray:
+        feet = self.robot.feet
+        turned = np.einsum("...fij,fj->...fi", self.xmat[copies][..., feet, :, :], self.robot.soles)
+        return self.xpos[copies][..., feet, :] + turned
+
+    @property
+    def touching(self) -> np.ndarray:
+        """(N, F)"""
+        return self.data.sensordata[:, 1 : 1 + len(self.robot.feet)] > 0
+
+    @property
+    def foot_forces(self) -> np.ndarray:
+        """(N, F, 3) of the ground on each foot, in the world's frame."""
+        return self.forces_in(self.data.sensordata)
+
+    def forces_in(self, sensordata: np.ndarray) -> np.ndarray:
+        return sensordata[:, 1 + len(self.robot.feet) :].reshape(len(sensordata), -1, 3)
+
+    def measure(self) -> None:
+        """Also, for each foot: whether it was `planted` through the step, its `slip` along the floor, and if it has
+        just landed, the seconds of its `flight` and its `landing_speed`."""
+        super().measure()
+        touching, falling, before = self.touching, -self.sole_velocity[..., 2], self.soles
+        self.soles = self.find_soles(slice(None))
+        self.sole_velocity = (self.soles - before) / self.dt
+        self.planted, self.slip = touching & (self.aloft == 0), np.linalg.norm(self.sole_velocity[..., :2], axis=2)
+        self.flight = self.aloft * touching * (self.aloft > LEAST_FLIGHT)
+        self.landing_speed = (self.flight > 0) * np.maximum(falling, -self.sole_velocity[..., 2]).clip(0)
+        self.aloft = ~touching * (self.aloft + self.dt)
 
     def randomize(self, copy: int, rng: np.random.Generator, qpos: np.ndarray) -> np.ndarray:
         """Draw a copy's dynamics for an episode. Returns `qpos` with a little noise in the joints."""
@@ -107,9 +152,12 @@ class Legged(Bodies):
         self.action_before[:], self.last_action[:] = self.last_action, actions.clip(-ACTION_LIMIT, ACTION_LIMIT)
         targets = self.targets(self.last_action)
         arrived = (np.arange(self.frame_skip) + 0.5) * self.model.opt.timestep > self.dynamics[:, 3:]  # (N, substeps)
-        self.batch.rollout(self.frame_skip, np.where(arrived[..., None], targets[:, None], self.last_target[:, None]))
-        self.last_target[:] = targets
+        controls = np.where(arrived[..., None], targets[:, None], self.last_target[:, None])
+        recorded = self.batch.rollout(self.frame_skip, controls, record=RECORDED if self.meter else ())
         self.measure()
+        if self.meter:
+            self.meter.add(self, recorded, targets - self.last_target)
+        self.last_target[:] = targets
         failed = self.judge() | self.batch.warning.reshape(self.num_envs, -1).any(1)  # or gone unstable
 
         noise = self.noise * (2 * np.array([rng.random(len(self.noise)) for rng in self.rngs]) - 1)
@@ -126,7 +174,7 @@ class Legged(Bodies):
     def deployment(self) -> dict[str, Any]:
         """What a controller needs beside the policy. The scripts write it into the ONNX file."""
         robot = self.robot
-        terms = [{"name": name, "size": size, "meaning": self.SENSED[name][2]} for name, size in self.sizes.items()]
+        terms = [{"name": name, "size": size, "meaning": self.sensed[name][2]} for name, size in self.sizes.items()]
         return {
             "base": self.model.body(robot.root).name,
             "standing_height": round(float(self.floor + self.height), 4),
@@ -134,10 +182,19 @@ class Legged(Bodies):
             "joint_names": self.joint_names,
             "stiffness": robot.stiffness.tolist(),
             "damping": robot.damping.tolist(),
-            "torque_limit": [limit if limit < np.inf else None for limit in robot.torque_limit.tolist()],
+            "torque_limit": listed(robot.torque_limit),
+            "speed_limit": listed(robot.speed_limit),
+            "joint_limits": [listed(limits) for limits in self.limits.T],
+            "clip_targets": self.description.clip_targets,
             "default_pose": self.default_pose.tolist(),
             "action_scale": robot.action_scale.tolist(),
             "control_period": self.description.control_period,
             "history": self.description.history,
+            "history_order": "frame by frame, oldest first: all terms of one frame, then all of the next",
             "observation_terms": terms,
+            "mjcf": standalone_xml(self.description),
         }
+
+
+def listed(limits: np.ndarray) -> list[float | None]:
+    return [limit if abs(limit) < 1e9 else None for limit in limits.tolist()]

@@ -5,14 +5,19 @@ import math
 
 import mujoco
 import numpy as np
+from scipy.spatial import ConvexHull
+from scipy.spatial.transform import Rotation
 
 from amp_kit import humanoid
 from amp_kit.bodies import count_contacts
 from amp_kit.legged.description import HUMANOID, Description, matching
+from amp_kit.legged.terrain import SHOWN, SOLID, add_tiles
+from amp_kit.legged.urdf import is_urdf, read_urdf, top_speeds
 from ppo_kit.errors import KitError
 
 FREE, BALL, SLIDE, HINGE = range(4)
 PLANE = mujoco.mjtGeom.mjGEOM_PLANE
+ARMATURE = 3e-4  # of a URDF's joint, for each Nm of its torque limit: geared motors have 1e-4 to 5e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,27 +27,53 @@ class Build:
     root: int
     joints: list[int]  # the driven ones, in the model's order; the arrays below have a number for each
     feet: list[int]
+    soles: np.ndarray  # (feet, 3) where each meets the floor, in its own frame
+    stance: np.ndarray  # (feet, 3) where that is from the base, in the default pose
     standing: np.ndarray  # qpos in the default pose, with the feet on the floor
+    floor: float  # its height
+    height: float  # the base's above it, in that pose
+    tread: float  # the side of a terrain's tile
     stiffness: np.ndarray
     damping: np.ndarray
     torque_limit: np.ndarray  # infinite where there is none
+    speed_limit: np.ndarray  # likewise
     action_scale: np.ndarray
     frame_skip: int
 
 
 def read_model(description: Description, visuals: bool = False) -> mujoco.MjSpec:
+    if is_urdf(description.model):
+        return read_urdf(description.model, visuals)
     is_ours = description.model == HUMANOID
     spec = humanoid.build_spec(planar=False) if is_ours else mujoco.MjSpec.from_file(description.model)
     spec.compiler.discardvisual = not visuals
     return spec
 
 
-def standalone_xml(description: Description) -> str | None:
-    """The model as it was given, without what is only for show. None if its physics needs other files."""
-    spec = read_model(description)
-    model = spec.compile()
+def standalone_xml(description: Description) -> str:
+    """The model on a flat floor, needing no other file: a mesh is the convex hull by which it collides."""
+    built = build(dataclasses.replace(description, terrain={}))
+    spec, model = built.spec, built.model
+    for mesh in spec.meshes:
+        compiled = model.mesh(mesh.name)
+        points = model.mesh_vert[compiled.vertadr[0] :][: compiled.vertnum[0]].astype(float)
+        turn = Rotation.from_quat(model.mesh_quat[compiled.id], scalar_first=True)
+        hull = turn.apply(points[ConvexHull(points).vertices]) + model.mesh_pos[compiled.id]
+        mesh.file, mesh.uservert, mesh.userface, mesh.scale = "", hull.ravel(), [], [1, 1, 1]
+        mesh.refpos, mesh.refquat, mesh.usernormal, mesh.usertexcoord = [0, 0, 0], [1, 0, 0, 0], [], []
+    for body in spec.bodies[1:] if model.nmesh else ():  # or they would follow from the hulls
+        compiled = model.body(body.name)
+        body.mass, body.ipos, body.iquat, body.inertia = (
+            compiled.mass[0],
+            compiled.ipos,
+            compiled.iquat,
+            compiled.inertia,
+        )
+        body.explicitinertial, body.fullinertia[0] = True, np.nan
+    for part in (*spec.sensors, *spec.actuators):
+        spec.delete(part)
     spec.meshdir = spec.texturedir = ""
-    return None if model.nmesh or model.nhfield or any(texture.file for texture in spec.textures) else spec.to_xml()
+    return spec.to_xml()
 
 
 def build(description: Description, visuals: bool = False) -> Build:
@@ -63,12 +94,26 @@ def build(description: Description, visuals: bool = False) -> Build:
         known = [spec.bodies[body].name for body in bodies]
         feet = sorted({int(bodies[i]) for pattern in description.feet for i in matching("feet", pattern, known)})
     feet = [foot for foot in feet if not any(is_below(given, foot, other) for other in feet)]
+    floor_id, posed = spec.geom(floor).id, mujoco.MjData(given)
+    posed.qpos[:] = standing
+    mujoco.mj_fwdPosition(given, posed)
+    soles = np.array([find_sole(given, posed, floor_id, foot, height) for foot in feet])
+    stance = posed.xpos[feet] + np.einsum("fij,fj->fi", posed.xmat[feet].reshape(-1, 3, 3), soles) - posed.xpos[root]
+    tread = round((np.abs(stance[:, :2]).max() + 0.65 * height) / 1.4, 2)  # so that the solid tiles reach past a stride
 
     own_stiffness, own_damping, own_limit = own_servos(given, joints)
     holding = given.body_subtreemass[root] * 9.81 * height  # what one joint needs to keep the whole from toppling
     stiffness = description.per_joint("stiffness", names, np.nan_to_num(own_stiffness, nan=holding))
     damping = description.per_joint("damping", names, np.where(np.isnan(own_damping), 0.03 * stiffness, own_damping))
     torque_limit = description.per_joint("torque_limit", names, own_limit)
+    own_speeds, own_armature = {}, given.dof_armature[given.jnt_dofadr[joints]]
+    if is_urdf(description.model):
+        own_speeds, own_armature = top_speeds(description.model), ARMATURE * np.nan_to_num(torque_limit, posinf=holding)
+        for pair in np.unique(np.sort(given.geom_bodyid[posed.contact.geom]), axis=0):
+            if pair.all():  # a URDF's shapes often overlap around a joint
+                spec.add_exclude(bodyname1=spec.bodies[pair[0]].name, bodyname2=spec.bodies[pair[1]].name)
+    for joint, armature in zip(joints, description.per_joint("armature", names, own_armature), strict=True):
+        spec.joints[joint].armature = armature
     for old in (*spec.keys, *spec.actuators):
         spec.delete(old)
     for joint, kp, kv, limit in zip(joints, stiffness, damping, torque_limit, strict=True):
@@ -82,14 +127,34 @@ def build(description: Description, visuals: bool = False) -> Build:
     frame_skip = math.ceil(description.control_period / (description.physics_step or given.opt.timestep) - 1e-6)
     spec.option.timestep = description.control_period / frame_skip
     spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # the others cannot take a servo's damping
-    count_contacts(spec, floor, [spec.bodies[body].name for body in (root, *feet)])
+    if description.terrain:
+        if given.geom_bodyid[floor_id] or max(description.terrain.get(kind, 0) for kind in ("rough", "steps")) > tread:
+            raise KitError(f"terrain needs a floor in <worldbody>, and heights within a tile's side, {tread} m")
+        add_tiles(spec, spec.geom(floor), touching(given, root, floor_id), tread, SHOWN if visuals else SOLID)
+    marked = [spec.bodies[body].name for body in (root, *feet)]
+    count_contacts(spec, floor, marked, forces=marked[1:])
     if not any(camera.name == "track" for camera in spec.cameras):
         place = np.array([1.2, -2.4, 0.5]) * max(height, 0.4)
         camera = spec.bodies[root].add_camera(name="track", pos=place, xyaxes=[2, 1, 0, -0.09, 0.18, 1])
         camera.mode = mujoco.mjtCamLight.mjCAMLIGHT_TRACKCOM
-    action_scale = description.per_joint("action_scale", names, 0.25)
     return Build(
-        spec, spec.compile(), root, joints, feet, standing, stiffness, damping, torque_limit, action_scale, frame_skip
+        spec=spec,
+        model=spec.compile(),
+        root=root,
+        joints=joints,
+        feet=feet,
+        soles=soles,
+        stance=stance,
+        standing=standing,
+        floor=posed.geom_xpos[floor_id, 2],
+        height=height,
+        tread=tread,
+        stiffness=stiffness,
+        damping=damping,
+        torque_limit=torque_limit,
+        speed_limit=description.per_joint("speed_limit", names, [own_speeds.get(name, np.inf) for name in names]),
+        action_scale=description.per_joint("action_scale", names, 0.25),
+        frame_skip=frame_skip,
     )
 
 
@@ -166,6 +231,22 @@ def stand(
     in_line = np.array([[is_below(model, a, b) or is_below(model, b, a) for a in bodies] for b in bodies])
     lowest = above <= np.where(in_line, above, np.inf).min(1) + 0.01  # a shin is near the floor too
     return data.qpos.copy(), np.unique(bodies[lowest & (above < 0.25)]).tolist(), height
+
+
+def find_sole(model: mujoco.MjModel, data: mujoco.MjData, floor: int, foot: int, height: float) -> np.ndarray:
+    """In the foot's frame: beneath the middle of its lowest geoms, or the low end of one that reaches up the leg."""
+    solids = touching(model, model.body_rootid[foot], floor)
+    geoms = [geom for geom in solids if (body := model.geom_bodyid[geom]) == foot or is_below(model, body, foot)]
+    if not geoms:
+        raise KitError(f"feet: {model.body(foot).name} has no geom that collides with the floor")
+    points = np.zeros((len(geoms), 6))
+    for geom, nearest in zip(geoms, points, strict=True):
+        mujoco.mj_geomDistance(model, data, floor, geom, 1e6, nearest)
+    lowest, middles = points[:, 3:], data.geom_xpos[geoms]
+    is_flat = middles[:, 2] - lowest[:, 2] < 0.1 * height
+    lowest[is_flat, :2] = middles[is_flat, :2]
+    sole = lowest[lowest[:, 2] < lowest[:, 2].min() + 0.01 * height].mean(0)
+    return (sole - data.xpos[foot]) @ data.xmat[foot].reshape(3, 3)
 
 
 def is_below(model: mujoco.MjModel, body: int, ancestor: int) -> bool:

@@ -16,7 +16,15 @@ from ppo_kit.errors import KitError
 
 MAX_BYTES, MAX_HISTORY = 2**20, 100
 COMMANDS = ("forward", "sideways", "turn")
-TASKS = ("walk", "track")  # a table of this name holds keys for that task alone
+WALKING: tuple[str, ...] = (*COMMANDS, "standing", "single_axis", "command_interval", "suit_clips")
+WALKING += ("cadence", "lift", "terrain", "curriculum", "height_scan")  # the keys of that task alone
+TASKS = ("walk", "track", "edition1")  # a table of this name holds keys for that task alone
+# The walking task of runs that were saved in format 1. It lies under the file's keys, and [edition1] stands for [walk].
+EDITION_1: dict[str, Any] = dict(forward=[0, 1], sideways=[-0.2, 0.2], turn=[-0.5, 0.5], standing=0, single_axis=0)
+EDITION_1 |= dict(command_interval=1e9, cadence=0, clip_targets=False, suit_clips=False)
+EDITION_1["rewards"] = dict.fromkeys(["swing", "contacts", "upright", "height", "posture", "foot_slip", "impact"], 0)
+EDITION_1["rewards"] |= dict(speed=0.7, turning=0.3)
+TERRAINS = ("rough", "slope", "steps")
 HUMANOID = "amp_kit:humanoid"  # a `model` that is built, not read
 PerJoint = float | dict[str, float]  # one number for all, or patterns of joint names; a later pattern wins
 Range = float | Sequence[float]  # a number, or [low, high] to draw from in each episode
@@ -36,13 +44,25 @@ class Description:
     damping: PerJoint = dataclasses.field(default_factory=dict)
     torque_limit: PerJoint = dataclasses.field(default_factory=dict)
     speed_limit: PerJoint = dataclasses.field(default_factory=dict)
+    armature: PerJoint = dataclasses.field(default_factory=dict)
     default_pose: PerJoint = dataclasses.field(default_factory=dict)
     action_scale: PerJoint = dataclasses.field(default_factory=dict)
+    clip_targets: bool = True
 
     rewards: dict[str, float] = dataclasses.field(default_factory=dict)
-    forward: Range = (0.0, 1.0)
-    sideways: Range = (-0.2, 0.2)
-    turn: Range = (-0.5, 0.5)
+    forward: Range = (-0.5, 1.0)
+    sideways: Range = (-0.3, 0.3)
+    turn: Range = (-0.8, 0.8)
+    standing: float | None = None
+    single_axis: float = 0.5
+    command_interval: Range = (3.0, 6.0)
+    suit_clips: bool = True
+    cadence: float | None = None
+    lift: float | None = None
+
+    terrain: dict[str, float] = dataclasses.field(default_factory=dict)
+    curriculum: bool = True
+    height_scan: str = "critic"
 
     randomize: bool = True
     friction: Range = (0.4, 1.2)
@@ -56,6 +76,11 @@ class Description:
     def span(self, key: str) -> tuple[float, float]:
         low, high = np.broadcast_to(getattr(self, key), 2).tolist()
         return low, high
+
+    @property
+    def standing_share(self) -> float:
+        has_zero = all(low <= 0 <= high for low, high in map(self.span, COMMANDS))
+        return 0.15 * has_zero if self.standing is None else self.standing
 
     def per_joint(self, key: str, joints: list[str], defaults: Any) -> np.ndarray:
         values, given = np.array(np.broadcast_to(defaults, len(joints)), float), getattr(self, key)
@@ -90,21 +115,30 @@ def _words(x: Any) -> bool:
     return isinstance(x, list | tuple) and all(isinstance(word, str) and word for word in x)
 
 
+def _terrain(x: Any) -> bool:
+    return isinstance(x, dict) and all(kind in TERRAINS and _number(x[kind], _ABOVE_0) and x[kind] <= 1 for kind in x)
+
+
 _ABOVE_0, _TABLE = math.ulp(0), 'or a table of them such as {"*_knee" = 1.0}'
 _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "model": (lambda x: _words([x]) and "\0" not in x, "the path of an MJCF file"),
+    "model": (lambda x: _words([x]) and "\0" not in x, "the path of an MJCF or URDF file"),
     "package": (lambda x: isinstance(x, str) and x.isidentifier(), "the name of a Python package"),
     "control_period physics_step": (lambda x: _number(x, 1e-5) and x <= 1, "seconds, from 0.00001 to 1"),
     "history": (lambda x: type(x) is int and 1 <= x <= MAX_HISTORY, f"a whole number from 1 to {MAX_HISTORY}"),
     "feet": (_words, 'a list of body names, such as ["*_foot"]'),
     "sides": (lambda x: _words(x) and len(set(x)) == len(x) in (0, 2), 'two words, such as ["left", "right"]'),
     "stiffness torque_limit speed_limit action_scale": (_per_joint(_ABOVE_0), f"a number above 0, {_TABLE}"),
-    "damping": (_per_joint(0), f"a number, 0 or more, {_TABLE}"),
+    "damping armature": (_per_joint(0), f"a number, 0 or more, {_TABLE}"),
     "default_pose": (_per_joint(-1e9), f"a number, {_TABLE}"),
     "rewards": (lambda x: isinstance(x, dict) and all(map(_number, x.values())), "a table of weights"),
     "forward sideways turn": (_range(-1e3), "a number or [low, high]"),
-    "randomize": (lambda x: isinstance(x, bool), "true or false"),
-    "friction mass gains push_interval": (_range(_ABOVE_0), "a number or [low, high], above 0"),
+    "standing single_axis": (lambda x: _number(x, 0) and x <= 1, "a share, from 0 to 1"),
+    "cadence": (lambda x: _number(x, 0) and x <= 10, "cycles a second, up to 10, or 0 for no clock"),
+    "lift": (lambda x: _number(x, 1e-3), "metres, 0.001 or more"),
+    "terrain": (_terrain, "a table of rough, slope or steps, each above 0 and up to 1, such as {steps = 0.08}"),
+    "height_scan": (lambda x: x in ("critic", "actor", "none"), '"critic", "actor" or "none"'),
+    "randomize clip_targets suit_clips curriculum": (lambda x: isinstance(x, bool), "true or false"),
+    "friction mass gains push_interval command_interval": (_range(_ABOVE_0), "a number or [low, high], above 0"),
     "latency": (_range(0), "seconds, as a number or [low, high]"),
     "noise push": (lambda x: _number(x, 0), "a number, 0 or more"),
 }
@@ -134,10 +168,15 @@ def read_description(path: str | None, task: str = "walk", /, **overrides: Any) 
     folder = Path(path).parent if path and "model" not in overrides else Path()
     tables = {name: keys.pop(name, {}) for name in TASKS}
     if not all(isinstance(table, dict) for table in tables.values()):
-        raise KitError(f"{' and '.join(TASKS)} must be tables, such as [track]")
-    for key in COMMANDS if task == "track" else ():
+        raise KitError(f"{', '.join(TASKS)} must be tables, such as [track]")
+    for key in WALKING if task == "track" else ():
         if key in tables[task] | overrides:
-            raise KitError(f"{key} is a command for walking. Here the clip says where to go")
+            raise KitError(f"{key} is for walking on command. Here the clip says where to go")
+        keys.pop(key, None)
+    if task == "walk" and "edition" in overrides:
+        if overrides.pop("edition") != 1:
+            raise KitError("edition can only be 1, for the task of a run that was saved in format 1")
+        task, keys = "edition1", overlaid(EDITION_1, keys)
     keys = overlaid(overlaid(keys, tables[task]), overrides)
     for key, value in keys.items():
         if key not in KINDS:

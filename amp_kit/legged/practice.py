@@ -6,6 +6,8 @@ BIN, RUN_UP = 0.25, 1.5  # seconds: failures are counted by bins, and practised 
 LENGTH = 5.0  # seconds of an episode, so that the early frames are seen about as often as the late ones
 MEMORY = 40  # passes through a bin, over which its failures are forgotten
 FIRST_FRAME, BY_FAILURE = 0.08, 0.5  # shares of the starts within a clip; the rest are anywhere
+SHAKY, SURE = 0.6, 0.3  # failures a second, between which `confidence` goes from 0 to 1
+PATIENCE = 50_000  # steps of all copies together, over which it follows them
 
 
 class Practice:
@@ -13,6 +15,7 @@ class Practice:
 
     def __init__(self, spans: np.ndarray, dt: float, share: float, weights: np.ndarray) -> None:
         self.spans, self.share, self.weights = spans, share, weights / weights.sum()
+        self.dt, self.confidence = dt, 0.0
         self.width, self.run_up, self.length = (max(1, round(seconds / dt)) for seconds in (BIN, RUN_UP, LENGTH))
         self.owner = np.repeat(np.arange(len(spans)), spans[:, 2] + 1 - spans[:, 0])  # each frame's routine
         self.bins = np.arange(len(self.owner)) // self.width
@@ -25,6 +28,8 @@ class Practice:
         kept = (1 - 1 / (MEMORY * self.width)) ** visits
         self.steps = kept * self.steps + visits
         self.failures = kept * self.failures + np.bincount(bins[failed], minlength=len(self.steps))
+        wanted = np.interp(self.chances @ self.hazard / self.dt, [SURE, SHAKY], [1, 0])
+        self.confidence += (wanted - self.confidence) * min(1, len(frames) / PATIENCE)
 
     @property
     def hazard(self) -> np.ndarray:

@@ -1,5 +1,7 @@
 """One robot as an ordinary env, for videos, wrappers and the kit's commands. It is a batch of one."""
 
+import copy
+import pickle
 from functools import cached_property
 from typing import Any
 
@@ -7,65 +9,112 @@ import gymnasium as gym
 import mujoco
 import numpy as np
 from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
+from gymnasium.envs.registration import load_env_creator
 
-from amp_kit.legged.base import Legged
 from amp_kit.legged.build import build
 from amp_kit.legged.ghost import Stage
 from amp_kit.legged.task import Robots
+from amp_kit.legged.terrain import SHOWN, tiles_of
 from amp_kit.legged.track import Performers
+from ppo_kit.errors import KitError
+
+STATE = mujoco.mjtState.mjSTATE_INTEGRATION
 
 
 class Robot(gym.Env):
+    """Its batch is of the `vector_entry_point` that it is registered with, so that a subclass of the task is the one
+    that is filmed and scored. Gymnasium tells it that only after making it."""
+
     metadata = {"render_modes": ["human", "rgb_array"]}  # noqa: RUF012
-    batched: type[Legged] = Robots
-    passed_on: tuple[str, ...] = ("dt", "amp_names", "mirror", "deployment", "speed_limits")
+    batched: Any = Robots
+    passed_on: tuple[str, ...] = ("dt", "amp_names", "mirror", "deployment", "speed_limits", "coverage")
 
     def __init__(self, render_mode: str | None = None, **description: Any) -> None:
-        self.robots: Any = self.batched(1, **description)
-        self.robots.draw_start = lambda rng: self.draw_start(rng)
+        self.render_mode, self.description, self._spec = render_mode, description, None
         self.draw_start: Any = lambda _: None
-        self.observation_space = self.robots.single_observation_space
-        self.action_space = self.robots.single_action_space
-        self.render_mode, self.metadata = render_mode, self.metadata | {"render_fps": 1 / self.dt}
-        if render_mode:
-            self.mujoco_renderer = MujocoRenderer(*self.scene(), width=320, height=240, camera_name="track")
+
+    @property
+    def spec(self) -> Any:
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: Any) -> None:
+        self._spec, entry = spec, spec.vector_entry_point or self.batched
+        self.batched = load_env_creator(entry) if isinstance(entry, str) else entry
+        self.metadata = self.metadata | {"render_fps": 1 / self.robots.dt}
+
+    @cached_property
+    def robots(self) -> Any:
+        robots = self.batched(1, **self.description)
+        robots.draw_start = lambda rng: self.draw_start(rng)
+        return robots
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("observation_space", "action_space"):
+            return getattr(self.robots, f"single_{name}")
+        if name == "mujoco_renderer" and self.render_mode:
+            self.mujoco_renderer = MujocoRenderer(*self.scene(), width=320, height=240, camera_name="track")
+            return self.mujoco_renderer
         if name not in self.passed_on:
             raise AttributeError(name)
         return getattr(self.robots, name)
 
     @cached_property
     def model(self) -> mujoco.MjModel:
-        """With the meshes that are only for show, which the batch's lacks."""
+        """Before any randomization, and only to be read."""
+        return copy.copy(self.robots.model)
+
+    @cached_property
+    def data(self) -> mujoco.MjData:
+        """From its first use it is computed in full after each step, and what is written to its state takes effect."""
+        self._own_model, data = self.robots.batch.get_model(0), mujoco.MjData(self.robots.model)
+        self._read_state(data)
+        return data
+
+    def _read_state(self, data: mujoco.MjData) -> None:
+        self.robots.batch.get_model(0, self._own_model)
+        self.robots.batch.get_data(0, data)
+        warm_start = data.qacc_warmstart.copy()
+        for stage in (mujoco.mj_forward, mujoco.mj_rnePostConstraint, mujoco.mj_subtreeVel):
+            stage(self._own_model, data)
+        data.qacc_warmstart[:] = warm_start  # so that looking changes nothing
+
+    @cached_property
+    def model_for_show(self) -> mujoco.MjModel:
+        """With the meshes that the batch's lacks."""
         return build(self.robots.description, visuals=True).model
 
     @cached_property
-    def _data(self) -> mujoco.MjData:
-        return mujoco.MjData(self.model)
-
-    @property
-    def data(self) -> mujoco.MjData:
-        """A copy of the state: writing to it does not move the robot."""
-        self._data.qpos[:], self._data.qvel[:] = self.robots.data.qpos[0], self.robots.data.qvel[0]
-        return self._data
+    def _data_for_show(self) -> mujoco.MjData:
+        return mujoco.MjData(self.model_for_show)
 
     def scene(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         """What is filmed, brought up to date."""
-        mujoco.mj_fwdPosition(self.model, self.data)
-        return self.model, self._data
+        model, data = self.model_for_show, self._data_for_show
+        if terrain := self.robots.terrain:
+            tiles = tiles_of(model)
+            model.geom_pos[tiles], model.geom_quat[tiles], model.geom_size[tiles] = terrain.lay(np.array([0]), SHOWN)
+        data.qpos[:] = self.robots.data.qpos[0]
+        for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_camlight):
+            stage(model, data)
+        return model, data
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
         return self._observation(self.robots.reset(seed=seed, options=options)[0]), {}
 
     def step(self, action: np.ndarray) -> Any:
-        rewards, terminated = self.robots.advance(np.reshape(action, (1, -1)))  # its own `step` would reset it
-        self.robots.steps += 1
+        robots = self.robots
+        if "model" in vars(self) and not robots.steps[0] and pickle.dumps(self.model) != pickle.dumps(robots.model):
+            raise KitError("a change to the robot's `model` would have no effect. Change its description instead")
+        if "data" in vars(self):
+            mujoco.mj_getState(self._own_model, self.data, robots.batch.state[0], STATE)
+        rewards, terminated = robots.advance(np.reshape(action, (1, -1)))  # its own `step` would reset it
+        robots.steps += 1
         if self.render_mode == "human":
             self.render()
-        info = {key: x if key == "log" else x[0] for key, x in self.robots.info.items()}
-        obs, truncated = self._observation(self.robots.observe()), self.robots.out_of_time()
+        info = {key: x if key == "log" else x[0] for key, x in robots.info.items()}
+        obs, truncated = self._observation(robots.observe()), robots.out_of_time()
         return obs, float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
 
     def render(self) -> Any:
@@ -75,11 +124,12 @@ class Robot(gym.Env):
         return self.mujoco_renderer.render(self.render_mode)
 
     def close(self) -> None:
-        if self.render_mode:
+        if "mujoco_renderer" in vars(self):
             self.mujoco_renderer.close()
 
-    @staticmethod
-    def _observation(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _observation(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if "data" in vars(self):
+            self._read_state(self.data)
         return {key: rows[0] for key, rows in batch.items()}
 
 
@@ -95,3 +145,8 @@ class Performer(Robot):
     def scene(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         robots = self.robots
         return self.stage.show(robots.data.qpos[0], robots.routine.given[robots.frame[0]])
+
+
+def task_of(env: Any) -> Any:
+    """The batch behind a robot's env of either form. Any other env is given back unwrapped."""
+    return env.unwrapped.robots if isinstance(env.unwrapped, Robot) else env.unwrapped

@@ -1,72 +1,175 @@
-"""Copies of a robot, each told a forward, sideways and turning speed. Shapes: N copies, J driven joints."""
+"""Copies of a robot, each told a forward, sideways and turning speed. Shapes: N copies, J driven joints, F feet."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import mujoco
 import numpy as np
 
-from amp_kit.legged.base import ACTION_LIMIT, Legged
+from amp_kit.legged.base import ACTION_LIMIT, Legged, Sensed
+from amp_kit.legged.commands import Coverage, draw_command
 from amp_kit.legged.description import COMMANDS
+from amp_kit.legged.gait import choose_gait
+from amp_kit.legged.terrain import SCAN, Terrain
 from amp_kit.twins import MIRROR, twin_joints
 from ppo_kit.errors import KitError
+
+JOLTED, SETTLING = 0.3, 0.5  # m/s at which a robot that was told to stand is to step, and for how many seconds more
+SCAN_NOISE = 0.01
 
 
 class Robots(Legged):
     TASK = "walk"
-    SENSED = {
-        "angular_velocity": (3, 0.2, "rad/s, in the base's frame"),
-        "projected_gravity": (3, 0.05, "the unit vector that points down, in the base's frame"),
-        "command": (3, 0.0, "forward m/s, leftward m/s and anticlockwise rad/s"),
-        "joint_positions": (None, 0.01, "less default_pose"),
-        "joint_velocities": (None, 1.0, "a second"),
-        "last_action": (None, 0.0, "the policy's last output; zeros at the start"),
-    }
 
-    def __init__(self, num_envs: int, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, num_envs: int, *args: Any, motions: Sequence[str] = (), **kwargs: Any) -> None:
         super().__init__(num_envs, *args, **kwargs)
-        self.command = np.zeros((num_envs, 3))
+        wanted, self.has_clock = self.description, "clock" in self.sensed
+        if not self.has_clock and self.terms.keys() & {"swing", "contacts"}:
+            raise KitError("with a cadence of 0 there is no clock, so the rewards swing and contacts must be 0 too")
+        self.gait = choose_gait(wanted, self.robot, motions if self.has_clock else ())
+        self.terrain = Terrain(self) if wanted.terrain else None
+        self.scanned = wanted.height_scan if wanted.terrain else "none"
+        self.coverage: Coverage | None = None  # ppo_amp.py sets it
+
+        self.command, self.style_share = np.zeros((num_envs, 3)), np.ones(num_envs)
+        self.next_command, self.phase = np.zeros((2, num_envs))  # in steps; in cycles
+        self.unsettled = np.zeros(num_envs)  # seconds for which a standing robot is still to step
+        self.asked, self.done = np.zeros((2, num_envs))  # of the episode's commands, for the terrain's curriculum
+        self.has_fallen, self.scan_noise = np.zeros(num_envs, bool), np.zeros((num_envs, len(SCAN)))
+
+    @property
+    def sensed(self) -> Sensed:
+        clock = "sin and cos of 2 pi x a phase that gains the cadence each second; then 0 for a command of zero, or 1"
+        terms: Sensed = {
+            "angular_velocity": (3, 0.2, "rad/s, in the base's frame"),
+            "projected_gravity": (3, 0.05, "the unit vector that points down, in the base's frame"),
+            "command": (3, 0.0, "forward m/s, leftward m/s and anticlockwise rad/s"),
+            "joint_positions": (None, 0.01, "less default_pose"),
+            "joint_velocities": (None, 1.0, "a second"),
+            "last_action": (None, 0.0, "the policy's last output; zeros at the start"),
+        }
+        return terms if self.description.cadence == 0 else terms | {"clock": (3, 0.0, clock)}
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if self.terrain and seed is not None:
+            self.terrain.restart()
+            self.asked[:] = 0
+        return super().reset(seed=seed, options=options)
+
+    def features_at(self, states: Any) -> np.ndarray:
+        if self.terrain:
+            self.terrain.patterns[:] = 0  # clips are on a flat floor
+        return super().features_at(states)
 
     def begin(self, copy: int, rng: np.random.Generator) -> None:
-        self.command[copy] = [rng.uniform(*self.description.span(key)) for key in COMMANDS]
+        self.tell(copy, rng)
         from_clip = self.place(copy, rng, self.randomize(copy, rng, self.robot.standing))
         holding = (self.data.qpos[copy, self.columns] - self.default_pose) / self.robot.action_scale
         self.last_action[copy] = holding.clip(-ACTION_LIMIT, ACTION_LIMIT) * from_clip
         self.last_target[copy] = self.targets(self.last_action[copy])
+        self.phase[copy], self.unsettled[copy] = rng.random() if self.has_clock else 0, 0
+        if self.terrain:
+            if self.asked[copy]:
+                self.terrain.grade(copy, not self.has_fallen[copy] and self.done[copy] > 0.6 * self.asked[copy])
+            self.asked[copy] = self.done[copy] = 0
+            self.terrain.draw(copy, rng, self.xpos[copy, self.robot.root, :2])
+
+    def tell(self, copy: int, rng: np.random.Generator) -> None:
+        """Give a copy its next command."""
+        self.command[copy], (low, high) = draw_command(self.description, rng), self.description.span("command_interval")
+        self.next_command[copy] = self.steps[copy] + (rng.uniform(low, high) if low < high else low) / self.dt
+        if self.coverage:
+            self.style_share[copy] = self.coverage.share(self.command[copy])
 
     def targets(self, actions: np.ndarray) -> np.ndarray:
-        return self.default_pose + self.robot.action_scale * actions
+        return self.within_limits(self.default_pose + self.robot.action_scale * actions)
+
+    def advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rewards, self.has_fallen = super().advance(actions)
+        # Only now, so that the step was judged by the command that the policy saw.
+        for copy in np.flatnonzero(self.steps >= self.next_command).tolist():
+            before = self.sense(slice(copy, copy + 1))[0]
+            self.tell(copy, self.rngs[copy])
+            self.frames[copy, -1] += self.sense(slice(copy, copy + 1))[0] - before
+        if self.scanned == "actor":
+            widest = SCAN_NOISE * self.description.noise * self.description.randomize
+            self.scan_noise = np.array([rng.uniform(-widest, widest, len(SCAN)) for rng in self.rngs])
+        return rewards, self.has_fallen.copy()
 
     def judge(self) -> np.ndarray:
-        self.miss = self.info["velocity_error"] = self.travel() - self.command
-        root = self.robot.root
-        down = (self.xpos[:, root, 2] - self.floor < 0.5 * self.height) | (self.xmat[:, root, 2, 2] < 0.5)
-        return self.fallen() | down
+        """Also, for each foot: its `clearance` above the ground, and the `arc` that the clock asks of it, 0 to 1."""
+        root, gait, travel = self.robot.root, self.gait, self.travel()
+        self.miss, self.clearance = travel - self.command, self.soles[..., 2] - self.ground(self.soles)
+        self.phase = (self.phase + self.dt * np.interp(self.command[:, 0], *gait.cadences.T)) % 1
+        self.unsettled = np.where(np.hypot(*travel[:, :2].T) > JOLTED, SETTLING, self.unsettled - self.dt).clip(0)
+        from_top = np.abs((self.phase[:, None] - gait.phases + 0.5) % 1 - 0.5) / gait.airborne
+        is_stepping = self.command.any(1) | (self.unsettled > 0)
+        self.arc = is_stepping[:, None] * (from_top < 0.5) * np.cos(np.pi * from_top) ** 2
+
+        self.info = dict(command=self.command.copy(), velocity_error=self.miss, foot_heights=self.clearance)
+        self.info["steps_taken"] = (self.flight > 0).sum(1)
+        if self.terrain:
+            self.terrain.follow(self.xpos[:, root, :2])
+            self.asked += np.square(self.command[:, :2]).sum(1)
+            self.done += (self.command * travel)[:, :2].sum(1)
+            self.info["log"] = {f"level_{kind}": levels.mean() for kind, levels in self.terrain.levels.items()}
+        return self.fallen() | (self.base_height() < 0.5 * self.height) | (self.xmat[:, root, 2, 2] < 0.5)
+
+    def ground(self, points: np.ndarray) -> Any:
+        """Its height under (N, any, 3)."""
+        return self.terrain.heights(slice(None), points[..., :2]) if self.terrain else self.floor
+
+    def base_height(self) -> np.ndarray:
+        """(N,) above the ground under the feet."""
+        under = self.ground(self.soles).mean(1) if self.terrain else self.floor
+        return self.xpos[:, self.robot.root, 2] - under
+
+    def facing(self) -> np.ndarray:
+        """(N,) the base's heading, as a complex number of length 1."""
+        base = self.xmat[:, self.robot.root]
+        return np.exp(1j * np.arctan2(base[:, 1, 0], base[:, 0, 0]))
 
     def travel(self) -> np.ndarray:
         """(N, 3): the speeds that `command` asks for, as they were over the last step."""
-        base, (vx, vy, _) = self.xmat[:, self.robot.root], self.mean_qvel[:, self.linear].T
-        heading = np.arctan2(base[:, 1, 0], base[:, 0, 0])
-        cos, sin = np.cos(heading), np.sin(heading)
-        return np.c_[cos * vx + sin * vy, cos * vy - sin * vx, (base[:, 2] * self.mean_qvel[:, self.angular]).sum(1)]
+        along = self.mean_qvel[:, self.linear] @ [1, 1j, 0] / self.facing()
+        return np.c_[
+            along.real, along.imag, (self.xmat[:, self.robot.root, 2] * self.mean_qvel[:, self.angular]).sum(1)
+        ]
+
+    def scan(self) -> np.ndarray:
+        """(N, points): how far the ground is below the base, less the standing height."""
+        base = self.xpos[:, self.robot.root]
+        points = base[:, :2] @ [[1], [1j]] + self.facing()[:, None] * (self.robot.tread * SCAN @ [1, 1j])
+        return base[:, 2:] - self.ground(np.stack([points.real, points.imag], -1)) - self.height
 
     def sense(self, copies: slice) -> np.ndarray:
         qpos, qvel, down = self.data.qpos[copies], self.data.qvel[copies], -self.xmat[copies, self.robot.root, 2]
-        joints = qpos[:, self.columns] - self.default_pose, qvel[:, self.dofs], self.last_action[copies]
-        return np.concatenate([qvel[:, self.angular], down, self.command[copies], *joints], 1)
+        terms = [qvel[:, self.angular], down, self.command[copies]]
+        terms += [qpos[:, self.columns] - self.default_pose, qvel[:, self.dofs], self.last_action[copies]]
+        if self.has_clock:
+            angle = 2 * np.pi * self.phase[copies]
+            terms.append(np.c_[np.sin(angle), np.cos(angle), self.command[copies].any(1)])
+        return np.concatenate(terms, 1)
 
     def observe(self) -> dict[str, np.ndarray]:
         root, velocity = self.robot.root, self.mean_qvel
         base = self.xmat[:, root]
         vectors = np.concatenate([velocity[:, None, self.linear], self.xpos[:, self.ends] - self.xpos[:, [root]]], 1)
-        unseen = np.c_[self.xpos[:, root, 2], (vectors @ base).reshape(self.num_envs, -1)]
+        unseen = np.c_[self.floor + self.base_height(), (vectors @ base).reshape(self.num_envs, -1)]
         joints = self.data.qpos[:, self.columns] - self.default_pose, velocity[:, self.dofs]
+        actor = [self.frames.reshape(self.num_envs, -1)]
+        critic = [self.sense(slice(None)), unseen, self.touching, self.dynamics]
+        if self.has_clock:
+            critic += [self.soles[..., 2] - self.ground(self.soles), np.c_[self.unsettled, self.style_share]]
+        if self.scanned != "none":
+            critic.append(scan := self.scan())
+            actor += [scan + self.scan_noise] * (self.scanned == "actor")
         return {
-            "policy": self.frames.reshape(self.num_envs, -1).copy(),
-            "critic": np.concatenate(
-                [self.sense(slice(None)), unseen, self.data.sensordata[:, 1:] > 0, self.dynamics], 1
-            ),
+            "policy": np.concatenate(actor, 1),
+            "critic": np.concatenate(critic, 1),
             "amp": np.concatenate([unseen, velocity[:, self.angular], -base[:, 2], *joints], 1),
+            "style_share": self.style_share[:, None].copy(),
         }
 
     @property
@@ -77,7 +180,13 @@ class Robots(Legged):
 
     @property
     def deployment(self) -> dict[str, Any]:
-        return super().deployment | {"command_ranges": [self.description.span(key) for key in COMMANDS]}
+        told: dict[str, Any] = {"command_ranges": [self.description.span(key) for key in COMMANDS]}
+        told["stands"] = self.description.standing_share > 0
+        if self.has_clock:
+            told["cadence"] = self.gait.cadences.tolist()
+        if self.scanned == "actor":
+            told["scan_points"] = (self.robot.tread * SCAN).round(4).tolist()
+        return super().deployment | told
 
     @cached_property
     def mirror(self) -> dict[str, tuple[list[int], list[int]]]:
@@ -105,10 +214,19 @@ class Robots(Legged):
         vector, spin, joints = (range(3), MIRROR), (range(3), -MIRROR), (order, signs)
         ends = (3 * twins_of(self.ends)[:, None] + range(3)).ravel(), np.tile(MIRROR, len(self.ends))
         frame = joined(spin, vector, (range(3), [1, -1, -1]), joints, joints, joints)
-        unseen = joined(([0], 1), vector, ends)
+        unseen, feet = joined(([0], 1), vector, ends), (twins_of(robot.feet), 1)
+        scan = [(np.arange(len(SCAN)).reshape(-1, 3)[:, ::-1].ravel(), 1)] * (self.scanned != "none")
+        rhythm: list[Any] = []
+        if self.has_clock:
+            apart = set((self.gait.phases[feet[0]] - self.gait.phases) % 1)
+            if apart not in ({0}, {0.5}):
+                raise KitError("mirroring needs a gait whose left and right feet move together, or half a cycle apart")
+            sign = 1 if apart == {0} else -1
+            frame, rhythm = joined(frame, (range(3), [sign, sign, 1])), [feet, (range(2), 1)]
         return {
-            "policy": joined(*[frame] * self.description.history),
-            "critic": joined(frame, unseen, (twins_of(robot.feet), 1), (range(4), 1)),
+            "policy": joined(*[frame] * self.description.history, *scan * (self.scanned == "actor")),
+            "critic": joined(frame, unseen, feet, (range(4), 1), *rhythm, *scan),
+            "style_share": joined(([0], 1)),
             "amp": joined(unseen, spin, vector, joints, joints),
             "action": joined(joints),
         }

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amp_kit.legged.base import Legged
-from amp_kit.legged.build import standalone_xml
 from amp_kit.legged.practice import Practice
 from amp_kit.legged.routine import Clip, Routine, base_columns, frames_before, read_clip, routine_for
 from amp_kit.preview import find_problems
@@ -17,7 +16,7 @@ from ppo_kit.errors import KitError
 HUMANOID = str(Path(__file__).with_name("humanoid.toml"))
 MAX_FRAMES = 200_000  # of all clips and laps together: over an hour at 50 Hz
 MAX_HEIGHT_GAP, MAX_TURN = 0.3, 1.0  # in standing heights, and in radians: beyond these it has failed
-MAX_IMBALANCE = 0.3  # in standing heights: beyond this a training episode ends too
+MAX_IMBALANCE = 0.3  # in standing heights: beyond this a training episode ends too, or twice this with confidence
 
 
 class Gap(NamedTuple):
@@ -37,7 +36,7 @@ class Gap(NamedTuple):
 
 class Performers(Legged):
     TASK = "track"
-    SENSED = {
+    sensed = {
         "spin_error": (3, 0.2, "the base's angular velocity in its own frame, less the clip's `spin`"),
         "turn_error": (3, 0.05, "(M32 - M23, M13 - M31, M21 - M12) / 2, where M = clip's orientation^-1 x the base's"),
         "pose_error": (None, 0.01, "the joints' positions, less the clip's `pose`"),
@@ -55,7 +54,6 @@ class Performers(Legged):
             raise KitError(f"laps is {laps!r}: it must be a whole number, 1 or more")
         model, robot, self.laps = self.model, self.robot, laps
         self.marks = np.searchsorted(self.bodies, [robot.root, *robot.feet])  # among the bodies
-        self.limits = np.where(model.jnt_limited[robot.joints, None], model.jnt_range[robot.joints], [-1e9, 1e9]).T
         self.shares = model.body_mass * (model.body_rootid == robot.root) / model.body_subtreemass[robot.root]
         self.toppling = (self.height / 9.81) ** 0.5  # seconds
         self.centre, self.travel = np.zeros((2, num_envs, 3))  # of mass, and its velocity over the last step
@@ -115,8 +113,8 @@ class Performers(Legged):
         """Motors take a target, which stays within the joint's limits, and a torque. Our servos take both as one."""
         target, torque = self.routine.target[frame], self.routine.torque[frame]
         if not self.is_aided:
-            return self.routine.given[frame][..., self.columns].clip(*self.limits)
-        return (target + self.robot.action_scale * actions).clip(*self.limits) + torque / self.robot.stiffness
+            return self.within_limits(self.routine.given[frame][..., self.columns])
+        return self.within_limits(target + self.robot.action_scale * actions) + torque / self.robot.stiffness
 
     def judge(self) -> np.ndarray:
         self.frame = np.minimum(self.frame + 1, self.goal)
@@ -127,8 +125,11 @@ class Performers(Legged):
         failed = (np.abs(gap.heights[:, 0]) > MAX_HEIGHT_GAP * self.height) | (gap.angle > MAX_TURN)
         self.info = {"log": {"tracking_error": error.mean()}}
         if self.practice:
-            # Most of a fall is beyond saving, and teaches nothing. A vigorous move has more leeway.
-            limit = MAX_IMBALANCE * self.height + 0.5 * self.toppling * self.routine.pace[self.frame]
+            # A beginner learns nothing from the rest of a fall. Later it needs room, and pushes, to learn to step.
+            confidence = self.info["log"]["confidence"] = self.practice.confidence
+            self.next_push -= 2 * confidence
+            limit = MAX_IMBALANCE * self.height * (1 + confidence)
+            limit += 0.5 * self.toppling * self.routine.pace[self.frame]  # a vigorous move has more leeway
             failed |= np.linalg.norm(gap.balance, axis=1) > limit
             self.practice.count(self.frame, failed)
             self.info["log"]["failures_per_clip"] = self.practice.hazard.sum() / len(self.spans)
@@ -173,7 +174,7 @@ class Performers(Legged):
         )
 
     def errors(self, copies: slice) -> tuple[np.ndarray, ...]:
-        """The terms of SENSED."""
+        """The terms of `sensed`."""
         clip, frame = self.routine, self.frame[copies]
         relative = clip.rotation[frame].transpose(0, 2, 1) @ self.xmat[copies, self.robot.root]
         turn = (relative - relative.transpose(0, 2, 1))[:, [2, 0, 1], [1, 2, 0]] / 2
@@ -188,7 +189,7 @@ class Performers(Legged):
         ends = gap.bodies[:, np.searchsorted(self.bodies, self.ends)].reshape(self.num_envs, -1)
         whole = gap.heights, gap.centre, gap.velocity, gap.spin, gap.turn
         difference = np.concatenate([ends, *whole, gap.pose, gap.rate], 1)
-        unseen = self.data.sensordata[:, 1:] > 0, self.dynamics
+        unseen = self.touching, self.dynamics
         return {
             "policy": np.concatenate([self.frames.reshape(self.num_envs, -1), cue], 1),
             "critic": np.concatenate([difference, self.last_action, cue, *unseen], 1),
@@ -213,8 +214,7 @@ class Performers(Legged):
             about = dict(name=Path(clip.name).stem, frames=len(part.time), loops=clip.loops, laps=laps)
             about |= dict(first=first - start, last=first - start + len(clip.qpos) - 1)
             clips.append(about | {name: as_text(table) for name, table in tables.items()})
-        mjcf = standalone_xml(self.description)
-        return super().deployment | {"joint_limits": self.limits.T.tolist(), "clips": clips, "mjcf": mjcf}
+        return super().deployment | {"clips": clips}
 
 
 def as_text(table: np.ndarray) -> str:

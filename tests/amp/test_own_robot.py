@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from dog_clips import DOG, robots, write_walk
 from harness import ROOT
 
 from amp_kit.__main__ import main as kit
@@ -87,3 +88,98 @@ def test_an_export_has_the_gains_of_training_even_after_the_description_is_edite
         kit(["score", "--checkpoint", "run/latest.pt", "--episodes", "1", "--seconds", "1"])
     with pytest.warns(UserWarning, match="trained with another stiffness"):
         amp.train(**dog, total_timesteps=128)
+
+
+def score(capsys, *flags):
+    kit(["score", "--checkpoint", "run/latest.pt", *flags])
+    return json.loads(capsys.readouterr().out.splitlines()[-1])
+
+
+def on_the_dog(**keys):
+    return dict(env_id="amp_kit:Robot-v0", env_kwargs=json.dumps({"description": DOG} | keys))
+
+
+def test_a_robot_without_a_clip_is_scored_for_each_kind_of_command_and_for_its_motors(fast, capsys):
+    keys = dict(forward=[-1, 1], turn=[-1, 1], single_axis=1, standing=0.3, command_interval=2.1, randomize=False)
+    fast.train(
+        **on_the_dog(**keys, speed_limit=10, torque_limit={"front_left_knee": 2}), learning_rate=1e-9, desired_kl=None
+    )
+    found = score(capsys, "--episodes", "3", "--seconds", "12")
+    kinds, hardware = found["commands"], found["hardware"]
+    assert list(kinds) == ["stand", "forward", "back", "turn"] and "pose_error" not in found
+    assert kinds["stand"]["speed_error"] < 0.02 and kinds["stand"]["steps_a_second"] == 0  # untrained, it stands
+    assert kinds["turn"]["speed_error"] < 0.02 < kinds["turn"]["turn_error"]
+    assert kinds["back"]["turn_error"] < 0.02 < kinds["back"]["speed_error"]
+    assert (
+        hardware["torque_peak"] == {"share": 1, "joint": "front_left_knee"} and 0 < hardware["speed_peak"]["share"] < 1
+    )
+    assert hardware["joints"]["front_left_knee"]["saturated"] > 0.5 > hardware["joints"]["rear_left_knee"]["saturated"]
+    assert hardware["foot_slip"] < 0.02 and 0.25 < hardware["impact_force"] < 2
+
+
+def test_the_style_is_waived_for_commands_that_no_clip_is_near(amp):
+    def learned(forward, style_weight):
+        flags = dict(motions=(write_walk(speed=0.6),), run_dir=f"{forward}_{style_weight}", style_weight=style_weight)
+        amp.train(**on_the_dog(forward=forward), **flags)
+        return amp.load_checkpoint(f"{flags['run_dir']}/latest.pt")["agent"]["actor.0.weight"]
+
+    assert not learned(0.6, 0.0).equal(learned(0.6, 0.9))
+    with pytest.warns(UserWarning, match="No clip is near"):
+        assert learned(-0.6, 0.0).equal(learned(-0.6, 0.9))
+
+
+def test_the_discriminator_is_shown_the_clip_that_suits_the_commands(amp):
+    args = amp.Args(**on_the_dog(forward=2), motions=(write_walk("slow.npz"), write_walk("fast.npz", speed=2)))
+    amp.add_amp_group(envs := amp.make_envs(args, 4), args)
+    motions = amp.Motions(envs, args)
+    speeds = motions.sample(200, torch.Generator().manual_seed(0))[:, -1, motions.names.index("base velocity x")]
+    assert (speeds > 1.9).float().mean() > 0.98
+
+
+def test_a_robot_s_export_has_a_batch_of_one_and_torchscript_agrees_with_it(fast):
+    fast.train(**on_the_dog(history=2), export="dog.onnx")
+    fast.main(["--checkpoint", "run/latest.pt", "--evaluate", "--eval-episodes", "0", "--export", "dog.pt"])
+    session, extra = onnxruntime.InferenceSession("dog.onnx"), {"metadata.json": ""}
+    assert session.get_inputs()[0].shape == [1, 72] and session.get_outputs()[0].shape == [1, 8]
+    traced, obs = torch.jit.load("dog.pt", _extra_files=extra), torch.randn(5, 72)
+    np.testing.assert_allclose(traced(obs)[3:4], session.run(None, {"obs": obs[3:4].numpy()})[0], atol=1e-5)
+    assert json.loads(extra["metadata.json"]) == (told := metadata("dog.onnx"))
+    assert "oldest first" in told["history_order"] and told["joint_limits"][1] == [-2.6, -0.2]
+    for path in ("latest.pt", shutil.copy("run/best.pt", "kept.pt")):
+        with pytest.raises(SystemExit, match="name of a checkpoint"):
+            fast.main(["--checkpoint", "run/latest.pt", "--evaluate", "--export", path])
+
+
+def test_an_export_keeps_its_metadata_under_wrappers_that_leave_the_policy_s_meaning_alone(reference):
+    reference.train(**on_the_dog(), env_wrappers='{"ClipReward": {"max_reward": 0.5}}', export="kept.onnx")
+    assert metadata("kept.onnx")["stiffness"] == [60] * 8
+    halved = json.dumps({"RescaleAction": {"min_action": -1, "max_action": 1}})
+    with pytest.warns(UserWarning, match="the export lacks the robot's gains"):
+        reference.train(**on_the_dog(), env_wrappers=halved, export="lost.onnx", run_dir="other")
+    assert "stiffness" not in metadata("lost.onnx")
+
+
+def test_deploy_gives_the_policy_what_its_env_does_through_a_script_of_commands(fast, monkeypatch):
+    keys = dict(forward=[0, 1], randomize=False, history=2, terrain={"steps": 0.05}, height_scan="actor")
+    fast.train(**on_the_dog(**keys), export="dog.onnx", learning_rate=1e-4, desired_kl=None)
+    seen, run = [], onnxruntime.InferenceSession.run
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *a: seen.append(a[2]["obs"][0]) or run(*a))
+    Path("drive.txt").write_bytes(b"\xef\xbb\xbf# first stand\r\n0.1 0 0 0\r\n\r\n0.2, 0.5, 0, 0  # then go")
+    result = runpy.run_path(str(ROOT / "examples" / "deploy.py"))["drive"]("dog.onnx", script="drive.txt")
+    assert [part["command"] for part in result["commands"]] == [[0, 0, 0], [0.5, 0, 0]] and len(seen) == 15
+
+    envs, policy = robots(1, **keys, physics_step=0.001), fast.load_policy("run/latest.pt")
+    envs.terrain.patterns[:] = envs.phase[:] = 0
+    for step, theirs in enumerate(seen):
+        envs.command[0] = 0.5 * (step >= 5), 0, 0
+        envs.frames[:, -1 if step else 0 :] = envs.sense(slice(None))
+        np.testing.assert_allclose(theirs, (obs := envs.observe())["policy"][0], atol=0.06)
+        envs.step(policy(obs))
+
+
+@pytest.mark.parametrize("text", ["", "1 0.5 0", "1 0,5 0 0", "0 0.5 0 0", "1 nan 0 0", "seconds x y turn"])
+@pytest.mark.filterwarnings("ignore:loadtxt")
+def test_a_script_that_is_no_list_of_commands_is_refused(text):
+    Path("drive.txt").write_text(text)
+    with pytest.raises(SystemExit, match="each line"):
+        runpy.run_path(str(ROOT / "examples" / "deploy.py"))["read_script"]("drive.txt")

@@ -10,6 +10,7 @@ Run it only on a release: a test that fails on today's code is mended in today's
     SCRIPT/weights.json   where the seeded runs of releases.py end; worth keeping while today's code is to reach them
     features.npz          the clip of those runs
     walk.npz              a short synthetic walk; walk_loaded.npz is what the trainer makes of it
+    g1/, dog/             a described robot's run, and in score.json what `amp_kit score` said of it
     sweep/                a finished sweep, with the release's report
 
 It calls a few of the release's functions by name, so it may need an edit for a new one.
@@ -17,6 +18,7 @@ It calls a few of the release's functions by name, so it may need an edit for a 
 
 import contextlib
 import importlib
+import io
 import json
 import os
 import shutil
@@ -90,6 +92,19 @@ def record_script(name, release):
     write(folder / "weights.json", rounded)
 
 
+def record_robot(robot, folder):
+    import ppo_amp
+    from amp_kit.__main__ import main as kit
+
+    releases.set_up_robot(robot)
+    ppo_amp.main(releases.ROBOTS[robot] + releases.ROBOT_FLAGS)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        kit(releases.ROBOT_SCORE)
+    shutil.copytree("run", folder / robot / "run", ignore=shutil.ignore_patterns("*.py", ".lock", "best.pt"))
+    (folder / robot / "score.json").write_text(printed.getvalue())
+    shutil.rmtree("run")
+
+
 def record_sweep(checkout, folder):
     shutil.copy(checkout / "ppo_continuous.py", ".")
     for tool, words in (("sweep.py", releases.SWEEP), ("report.py", ["sweep"])):
@@ -110,6 +125,8 @@ def main(checkout, name):
         record_motions(release.folder)
         for script in releases.CASES:
             record_script(script, release)
+        for robot in releases.ROBOTS:
+            record_robot(robot, release.folder)
         record_sweep(checkout, release.folder)
 
 

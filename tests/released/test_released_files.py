@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import releases
-from harness import ROOT, curves, saved, summary
+from harness import ROOT, curves, needs_g1, saved, summary
 from releases import BATCH, RELEASES, TOLERANCE, name_of
 
 from amp_kit.__main__ import main as kit
@@ -71,6 +71,31 @@ def test_a_motion_file_gives_the_same_poses_and_features(amp, release):
     with np.load(release.folder / "walk_loaded.npz") as expected:
         np.testing.assert_allclose(load_motion("walk.npz", envs.env.model, envs.env.dt), expected["qpos"], atol=1e-9)
         np.testing.assert_allclose(amp.Motions(envs, args).windows, expected["pairs"], atol=TOLERANCE)
+
+
+@pytest.mark.filterwarnings("error:.*trained with another")
+@pytest.mark.parametrize("robot", ["dog", pytest.param("g1", marks=needs_g1)])
+def test_a_robot_s_run_scores_exports_and_resumes_in_the_task_that_it_was_trained_on(amp, robot, capsys):
+    release = RELEASES[1]
+    release.bring(f"{robot}/run", "run")
+    releases.set_up_robot(robot)
+    expected = release.recorded(f"{robot}/score")
+    for retyped in ([], releases.ROBOTS[robot][2:4]):
+        kit(releases.ROBOT_SCORE + retyped)
+        score = json.loads(capsys.readouterr().out.splitlines()[-1])
+        assert {key: score[key] for key in expected} == pytest.approx(expected, abs=2e-3)
+
+    amp.main(["--checkpoint", "run/latest.pt", "--evaluate", "--no-cuda", "--export", "policy.onnx"])
+    result = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert result["episodic_return"] == pytest.approx(summary()["eval"]["episodic_return"], rel=0.02)
+    ranges = onnxruntime.InferenceSession("policy.onnx").get_modelmeta().custom_metadata_map["command_ranges"]
+    assert json.loads(ranges)[0] == {"g1": [0.3, 0.8], "dog": [0.4, 0.8]}[robot]
+
+    gamma = saved()["args"]["gamma"]
+    amp.main([*releases.ROBOTS[robot], *releases.ROBOT_FLAGS, "--total-timesteps", "256", "--no-compile"])
+    assert summary()["global_step"] == 256 and saved()["args"]["gamma"] == gamma
+    assert {tag for tag in curves() if tag.startswith("env/")} == {"env/speed", "env/turning"}
+    amp.main(["--checkpoint", "run/latest.pt", "--evaluate", "--no-cuda", *releases.ROBOTS[robot][2:4]])
 
 
 def test_a_sweep_is_reported_with_the_same_figures(release):

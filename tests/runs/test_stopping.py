@@ -135,11 +135,11 @@ def test_the_advice_on_a_damaged_checkpoint_works(script):
 
 
 def test_a_run_is_not_finished_until_it_is_exported(script, monkeypatch):
-    monkeypatch.setattr(script.kit.export, "to_onnx", lambda *_: 1 / 0)
+    monkeypatch.setattr(script.kit.export, "write", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         script.train(export="policy.onnx")
     assert summary()["status"] == "failed"
-    monkeypatch.setattr(script.kit.export, "to_onnx", lambda agent, path, _: Path(path).touch())
+    monkeypatch.setattr(script.kit.export, "write", lambda agent, path, _: Path(path).touch())
     script.main(["--run-dir", "run"])
     assert (summary()["status"], summary()["num_updates"]) == ("finished", 3) and Path("policy.onnx").exists()
 

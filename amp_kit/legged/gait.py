@@ -1,0 +1,112 @@
+"""The rhythm of a gait: measured from the feet's heights, and taken from the clips or else from the robot's size.
+
+Shapes: T steps, F feet.
+"""
+
+import functools
+import os
+import pickle
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import mujoco
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+from scipy.spatial.transform import Rotation
+
+from amp_kit.legged.build import Build, build
+from amp_kit.legged.description import Description
+from amp_kit.loading import fit_qpos, read_motion
+
+SLOWEST, FASTEST = 0.4, 5.0  # cycles a second
+TRAVELLING = 0.15  # m/s, beyond which a clip goes somewhere
+HASTE = 1.15  # over a clip's cadence. A robot is less steady than a person, and its next step must not be far off.
+
+
+class Stride(NamedTuple):
+    cadence: float  # cycles a second, in each of which every foot steps once
+    lift: float  # how high a foot swings
+    airborne: float  # for what share of the cycle
+    phases: np.ndarray  # (F,) when each foot is highest, in cycles after the first
+
+
+class Gait(NamedTuple):
+    cadences: np.ndarray  # rows of a forward command and its cadence, to interpolate between
+    lift: float
+    airborne: float
+    phases: np.ndarray
+
+
+def measure_stride(heights: np.ndarray, dt: float) -> Stride:
+    """From the feet's (T, F) heights, by the frequency at which they rise and fall the most."""
+    count = len(heights) + round(100 / dt)  # padded, for a resolution of a hundredth of a cycle a second
+    waves = np.fft.rfft((heights - heights.mean(0)) * np.hanning(len(heights))[:, None], count, axis=0)
+    rates = np.fft.rfftfreq(count, dt)
+    peak = (np.square(np.abs(waves)).sum(1) * (rates >= SLOWEST) * (rates <= FASTEST)).argmax()
+    low, high = np.percentile(heights, [20, 97], axis=0)
+    aloft = (heights > (low + high) / 2).mean()
+    phases = np.angle(waves[peak, 0] * waves[peak].conj()) / (2 * np.pi) % 1
+    return Stride(float(rates[peak]), float((high - low).mean()), float(np.clip(1.6 * aloft, 0.35, 0.7)), phases)
+
+
+def travel_of(robot: Build, qpos: np.ndarray, dt: float) -> np.ndarray:
+    """(T - 1, 3): a clip's forward, sideways and turning speeds, over the second around each step."""
+    base = qpos[:, robot.model.jnt_qposadr[robot.model.body_jntadr[robot.root]] + np.arange(7)]
+    heading = np.unwrap(np.angle(Rotation.from_quat(base[:, 3:], scalar_first=True).apply([1, 0, 0]) @ [1, 1j, 0]))
+    along = np.diff(base[:, :2] @ [1, 1j]) * np.exp(-1j * heading[1:])
+    return uniform_filter1d(np.c_[along.real, along.imag, np.diff(heading)] / dt, max(1, round(1 / dt)), axis=0)
+
+
+def sole_heights(robot: Build, qpos: np.ndarray) -> np.ndarray:
+    data, heights = mujoco.MjData(robot.model), np.empty((len(qpos), len(robot.feet)))
+    positions, upward, feet = data.xpos[:, 2], data.xmat[:, 6:], np.array(robot.feet)
+    for frame, pose in enumerate(qpos):
+        data.qpos[:] = pose
+        mujoco.mj_kinematics(robot.model, data)
+        heights[frame] = positions[feet] + (upward[feet] * robot.soles).sum(1)
+    return heights
+
+
+def clip_stride(robot: Build, qpos: np.ndarray, dt: float) -> tuple[float, Stride] | None:
+    """Its forward speed and its stride while it travels, or in a minute of that. None if it stays where it is."""
+    travel = travel_of(robot, qpos, dt)
+    frames = np.flatnonzero(np.hypot(*travel[:, :2].T) > TRAVELLING)
+    if len(frames) < len(travel) / 2:
+        return None
+    frames = frames[: round(60 / dt)]
+    return float(np.median(travel[frames, 0])), measure_stride(sole_heights(robot, qpos[frames]), dt)
+
+
+@functools.lru_cache(maxsize=256)
+def file_stride(path: str, pickled: bytes, _changed: float) -> tuple[float, Stride] | None:
+    """Each evaluation builds its envs anew, and need not read a long clip again."""
+    description, clip = pickle.loads(pickled), read_motion(path)  # the pickle is `choose_gait`'s own
+    robot, dt = build(description), description.control_period
+    return clip_stride(robot, fit_qpos(path, clip, robot.model, dt), dt) if "qpos" in clip else None
+
+
+def choose_gait(description: Description, robot: Build, motions: Sequence[str]) -> Gait:
+    """Without a clip, a biped walks and a quadruped trots."""
+    height, (x, y, _) = robot.height, robot.stance.T
+    rank = ((y[:, None] * y > 0) & (x[:, None] < x)).sum(1)  # from the front, on its own side
+    phases = ((rank + (y > 0)) % 2) / 2
+    own = Stride(0.36 * (9.81 / height) ** 0.5, 0.1 * height**0.5, 0.45, (phases - phases[0]) % 1)
+
+    stamps = [os.path.getmtime(path) if os.path.exists(path) else 0 for path in motions]
+    found = [file_stride(path, pickle.dumps(description), stamp) for path, stamp in zip(motions, stamps, strict=True)]
+    clips = [each for each in found if each and each[0] > TRAVELLING]
+    knots = {0.0: own.cadence} | {round(speed, 3): HASTE * stride.cadence for speed, stride in clips}
+    if clips:  # beyond the fastest, a person's cadence goes with the root of the speed
+        slowest, fastest = sorted(knots)[1], max(knots)
+        knots |= {slowest / 2: knots[slowest], 4 * fastest: 2 * knots[fastest]}
+    if description.cadence:
+        knots = {0.0: description.cadence}
+    strides = [stride for _, stride in clips] or [own]
+    lift = np.mean([stride.lift for stride in strides]) + 0.6 * description.terrain.get("steps", 0)
+    beats = 2 if len(x) == 2 else 4  # of a cycle, on one of which each foot steps
+    return Gait(
+        cadences=np.array(sorted(knots.items())).round(3),
+        lift=description.lift or round(float(lift), 3),
+        airborne=float(np.mean([stride.airborne for stride in strides])),
+        phases=(beats * strides[0].phases).round() / beats % 1,
+    )
