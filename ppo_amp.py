@@ -63,6 +63,7 @@ class Args:
     motions: tuple[str, ...] = ()  # .npz clips to move like (none: the env's own, such as the humanoids' walk)
     total_timesteps: int = 1_000_000  # the budget in env steps, rounded down to whole updates
     stop_early: bool = False  # cut that budget once the evaluations succeed, or no longer improve
+    stop_success: float = 0.9  # the share of an evaluation's episodes that must succeed for that
     seed: int = 1  # seeds the weights, the noise and every env
     target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
     run_dir: str | None = None  # where output goes (None: a new folder in runs/); a run found there is resumed
@@ -97,7 +98,8 @@ class Args:
     disc_loss: Literal["least-squares", "bce"] = "least-squares"  # its loss, and with it the style reward
     disc_hidden_sizes: tuple[int, ...] = (256, 128)  # its layer widths
     disc_learning_rate: float = 3e-4  # its Adam's learning rate
-    disc_grad_penalty: float = 60.0  # w in: w / 2 * |gradient at the clips' windows|^2
+    disc_grad_penalty: float = 60.0  # w in: w / 2 * |gradient|^2
+    disc_penalty_at: Literal["clips", "policy"] = "clips"  # at whose windows that gradient is taken
     disc_steps: int = 6  # its steps in each update; 0 does without it
     disc_batch_size: int = 256  # windows from each side in a step; half of the policy's come from the replay buffer
     disc_replay_size: int = 50_000  # windows in the replay buffer
@@ -506,14 +508,16 @@ def style_reward(net: nn.Module, norm: nn.Module, windows: Tensor, args: Args) -
 
 def discriminator_loss(net: nn.Module, policy: Tensor, expert: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss on (M, KF) normalized windows from each side, and scalars to log under amp/."""
-    expert = expert.detach().requires_grad_()
-    policy_scores, expert_scores = net(policy), net(expert)
+    sides = {"policy": policy.detach(), "clips": expert.detach()}
+    sides[args.disc_penalty_at].requires_grad_()
+    scores = {side: net(windows) for side, windows in sides.items()}
+    policy_scores, expert_scores = scores["policy"], scores["clips"]
     if args.disc_loss == "bce":
         loss = 0.5 * (nn.functional.softplus(policy_scores).mean() + nn.functional.softplus(-expert_scores).mean())
     else:
         loss = 0.5 * ((policy_scores + 1).square().mean() + (expert_scores - 1).square().mean())
     # A discriminator that is flat at the clips slopes gently toward them, which is what the policy needs to climb.
-    (slope,) = torch.autograd.grad(expert_scores.sum(), expert, create_graph=True)
+    (slope,) = torch.autograd.grad(scores[args.disc_penalty_at].sum(), sides[args.disc_penalty_at], create_graph=True)
     penalty = slope.square().sum(-1).mean()
     return loss + args.disc_grad_penalty / 2 * penalty, {
         "disc_loss": loss,
@@ -1214,12 +1218,12 @@ def evaluate_with_style(agent: Agent, prior: MotionPrior, args: Args, env_state:
 
 
 def cut_budget(run: "Run", args: Args) -> None:
-    """Leave a fifth as many steps again, in which the rates decay to zero, once 90% of an evaluation's episodes
+    """Leave a fifth as many steps again, in which the rates decay to zero, once enough of an evaluation's episodes
     succeed, or once the later half of 12 or more evaluations is under 2% better than the earlier half."""
     result = run.record["eval"]
     returns = run.record["returns"] = [*run.record.get("returns", []), result["episodic_return"]]
     earlier, later = max(returns[: len(returns) // 2], default=0), max(returns[len(returns) // 2 :])
-    is_learned = result.get("success_rate", 0) >= 0.9
+    is_learned = result.get("success_rate", 0) >= args.stop_success
     is_stuck = len(returns) >= 12 and later < earlier + 0.02 * abs(earlier)
     if (is_learned or is_stuck) and (budget := math.ceil(1.2 * run.global_step)) < args.total_timesteps:
         args.total_timesteps = run.flags["total_timesteps"] = run.bar.total = budget

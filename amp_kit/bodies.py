@@ -63,7 +63,7 @@ class Bodies(BatchedEnv):
         rows = []
         for first in range(0, len(states), self.num_envs):
             for copy, state in enumerate(states[first : first + self.num_envs]):
-                self.put(copy, *state)
+                Bodies.put(self, copy, *state)  # and nothing that a task adds to it
             rows.append(self.observe()["amp"].astype(np.float32))
         return np.concatenate(rows)[: len(states)]
 

@@ -16,7 +16,7 @@ RANGES: dict[tuple[float, float], list[str]] = {
     (1, 2**20): ["num_envs", "num_steps", "update_epochs", "reuse", "num_workers"],
     (1, 2**14): ["hidden_sizes", "disc_hidden_sizes"],
     (0, 2**32 - 1): ["seed", "save_interval", "eval_interval", "eval_episodes"],
-    (0, 1): ["gamma", "gae_lambda", "style_weight", "motion_reset_prob"],
+    (0, 1): ["gamma", "gae_lambda", "style_weight", "motion_reset_prob", "stop_success"],
     (0, 10**9): ["learning_rate", "vf_coef", "bound_coef", "kl_coef", "adv_floor"]
     + ["disc_learning_rate", "disc_grad_penalty", "smooth_coef", "disc_steps"],
     (-(10**9), 10**9): ["ent_coef", "std_bonus"],

@@ -48,7 +48,7 @@ class Legged(Bodies):
         self.linear, self.angular = slice(first, first + 3), slice(first + 3, first + 6)
         self.bodies = np.flatnonzero(model.body_rootid == robot.root)
         self.ends = self.bodies[~np.isin(self.bodies, model.body_parentid)]
-        self.floor, self.height = robot.floor, robot.height
+        self.floor, self.height, self.weight = robot.floor, robot.height, 9.81 * model.body_subtreemass[robot.root]
         self.limits = np.where(model.jnt_limited[robot.joints, None], model.jnt_range[robot.joints], [-1e9, 1e9]).T
         self.speed_limits = dict(zip(robot.joints, robot.speed_limit.tolist(), strict=True))
         self.terms: dict[str, tuple[float, Callable]] = weighted_terms(self.TASK, wanted.rewards)
@@ -63,6 +63,9 @@ class Legged(Bodies):
         self.info: dict[str, Any] = {}  # of the last step
         self.meter: Meter | None = None
 
+        self.shares = model.body_mass * (model.body_rootid == robot.root) / model.body_subtreemass[robot.root]
+        self.toppling = (self.height / 9.81) ** 0.5  # seconds
+        self.centre, self.centre_velocity = np.zeros((2, num_envs, 3))  # of mass; over the last step
         self.soles, self.sole_velocity = np.zeros((2, num_envs, len(robot.feet), 3))
         self.aloft = np.zeros((num_envs, len(robot.feet)))  # seconds for which each foot has been off the ground
 
@@ -88,8 +91,16 @@ class Legged(Bodies):
 
     def start(self, copy: int, rng: np.random.Generator) -> None:
         self.begin(copy, rng)
-        self.soles[copy], self.sole_velocity[copy], self.aloft[copy] = self.find_soles(copy), 0, 0
         self.frames[copy] = self.sense(slice(copy, copy + 1)) + rng.uniform(-self.noise, self.noise)
+
+    def put(self, copy: int, qpos: np.ndarray, qvel: np.ndarray | float) -> None:
+        super().put(copy, qpos, qvel)
+        self.centre[copy], self.soles[copy] = self.centre_of(self.xpos[copy], self.xmat[copy]), self.find_soles(copy)
+        self.centre_velocity[copy], self.sole_velocity[copy], self.aloft[copy] = self.mean_qvel[copy, self.linear], 0, 0
+
+    def centre_of(self, xpos: np.ndarray, xmat: np.ndarray) -> np.ndarray:
+        """The centre of mass, with the masses that the model has before any randomization."""
+        return self.shares @ (xpos + np.einsum("...bij,bj->...bi", xmat, self.model.body_ipos))
 
     def within_limits(self, targets: np.ndarray) -> np.ndarray:
         return targets.clip(*self.limits) if self.description.clip_targets else targets
@@ -116,6 +127,8 @@ class Legged(Bodies):
         """Also, for each foot: whether it was `planted` through the step, its `slip` along the floor, and if it has
         just landed, the seconds of its `flight` and its `landing_speed`."""
         super().measure()
+        before, self.centre = self.centre, self.centre_of(self.xpos, self.xmat)
+        self.centre_velocity = (self.centre - before) / self.dt
         touching, falling, before = self.touching, -self.sole_velocity[..., 2], self.soles
         self.soles = self.find_soles(slice(None))
         self.sole_velocity = (self.soles - before) / self.dt

@@ -22,8 +22,8 @@ TASKS = ("walk", "track", "edition1")  # a table of this name holds keys for tha
 # The walking task of runs that were saved in format 1. It lies under the file's keys, and [edition1] stands for [walk].
 EDITION_1: dict[str, Any] = dict(forward=[0, 1], sideways=[-0.2, 0.2], turn=[-0.5, 0.5], standing=0, single_axis=0)
 EDITION_1 |= dict(command_interval=1e9, cadence=0, clip_targets=False, suit_clips=False)
-EDITION_1["rewards"] = dict.fromkeys(["swing", "contacts", "upright", "height", "posture", "foot_slip", "impact"], 0)
-EDITION_1["rewards"] |= dict(speed=0.7, turning=0.3)
+EDITION_1["rewards"] = dict.fromkeys(["swing", "contacts", "footing", "upright", "height", "posture"], 0)
+EDITION_1["rewards"] |= dict(speed=0.7, turning=0.3, action_rate=0, foot_slip=0, impact=0, alive=0)
 TERRAINS = ("rough", "slope", "steps")
 HUMANOID = "amp_kit:humanoid"  # a `model` that is built, not read
 PerJoint = float | dict[str, float]  # one number for all, or patterns of joint names; a later pattern wins

@@ -20,7 +20,7 @@ from amp_kit.loading import fit_qpos, read_motion
 
 SLOWEST, FASTEST = 0.4, 5.0  # cycles a second
 TRAVELLING = 0.15  # m/s, beyond which a clip goes somewhere
-HASTE = 1.15  # over a clip's cadence. A robot is less steady than a person, and its next step must not be far off.
+HASTE = 1.2  # over a clip's cadence. A robot is less steady than a person, and its next step must not be far off.
 
 
 class Stride(NamedTuple):
@@ -46,7 +46,7 @@ def measure_stride(heights: np.ndarray, dt: float) -> Stride:
     low, high = np.percentile(heights, [20, 97], axis=0)
     aloft = (heights > (low + high) / 2).mean()
     phases = np.angle(waves[peak, 0] * waves[peak].conj()) / (2 * np.pi) % 1
-    return Stride(float(rates[peak]), float((high - low).mean()), float(np.clip(1.6 * aloft, 0.35, 0.7)), phases)
+    return Stride(float(rates[peak]), float((high - low).mean()), float(np.clip(1.6 * aloft, 0.42, 0.7)), phases)
 
 
 def travel_of(robot: Build, qpos: np.ndarray, dt: float) -> np.ndarray:

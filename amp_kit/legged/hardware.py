@@ -54,7 +54,7 @@ class Meter:
             "action_rate": rounded(np.sqrt(means["action_rate"])),
             "foot_slip": rounded(means["foot_slip"]),
             "impact_speed": rounded(means["impact_speed"]),
-            "impact_force": rounded(self.peaks["force"] / (9.81 * task.model.body_subtreemass[robot.root])),
+            "impact_force": rounded(self.peaks["force"] / task.weight),
             "joints": {
                 joint: {name: rounded(column[i]) for name, column in columns.items()}
                 for i, joint in enumerate(task.joint_names)

@@ -74,7 +74,18 @@ def swing(task: Any) -> np.ndarray:
 
 
 def contacts(task: Any) -> np.ndarray:
-    return (task.touching == (task.arc == 0)).mean(1) ** 2
+    """A foot cannot rise before the weight is off it, so that counts as it shifts."""
+    full_load = 2 * task.weight / len(task.robot.feet)
+    relief = (1 - task.foot_forces[..., 2] / full_load).clip(0, 1)
+    return np.where(task.arc > 0, relief**2, task.touching).mean(1) ** 3
+
+
+def footing(task: Any) -> np.ndarray:
+    """The feet's middle belongs under the centre of mass, and ahead of that where it goes faster than it is told."""
+    lean = task.centre + task.toppling * task.centre_velocity - task.soles.mean(1)
+    return near(
+        np.abs(lean @ [1, 1j, 0] / task.facing() - task.toppling * task.command @ [1, 1j, 0]), 0.1 * task.height
+    )
 
 
 def upright(task: Any) -> np.ndarray:
@@ -120,10 +131,11 @@ def balance(task: Any) -> np.ndarray:
 SHARED: dict[Callable, float] = dict.fromkeys(
     [action_rate, torque, power, joint_speed, joint_limits, foot_slip, impact, air_time, alive], 0
 )
-WALKING = {speed: 0.38, turning: 0.2, swing: 0.14, contacts: 0.1, upright: 0.06, height: 0.04, posture: 0.08}
+WALKING = {speed: 0.33, turning: 0.15, swing: 0.25, contacts: 0.3, footing: 0.1}
+WALKING |= {upright: 0.05, height: 0.03, posture: 0.04}
 PERFORMING = {bodies: 0.25, balance: 0.2, heights: 0.15, joints: 0.1, orientation: 0.15, velocity: 0.15}
 WEIGHTS: dict[str, dict[Callable, float]] = {
-    "walk": WALKING | SHARED | {foot_slip: -0.04, impact: -0.05},
+    "walk": WALKING | SHARED | {action_rate: -0.15, foot_slip: -0.04, impact: -0.05, alive: -0.25},
     "track": PERFORMING | SHARED,
 }
 

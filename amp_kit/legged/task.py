@@ -69,15 +69,36 @@ class Robots(Legged):
         self.last_action[copy] = holding.clip(-ACTION_LIMIT, ACTION_LIMIT) * from_clip
         self.last_target[copy] = self.targets(self.last_action[copy])
         self.phase[copy], self.unsettled[copy] = rng.random() if self.has_clock else 0, 0
+        if from_clip and self.has_clock:
+            self.go_on(copy)
         if self.terrain:
             if self.asked[copy]:
                 self.terrain.grade(copy, not self.has_fallen[copy] and self.done[copy] > 0.6 * self.asked[copy])
             self.asked[copy] = self.done[copy] = 0
             self.terrain.draw(copy, rng, self.xpos[copy, self.robot.root, :2])
 
-    def tell(self, copy: int, rng: np.random.Generator) -> None:
+    def go_on(self, copy: int) -> None:
+        """A copy that starts in a clip's stride is told its speed, and its clock is set by how its feet swing."""
+        qpos, qvel, ahead = (
+            self.data.qpos[copy].copy(),
+            self.data.qvel[copy].copy(),
+            self.xmat[copy, self.robot.root, :, 0],
+        )
+        mujoco.mj_integratePos(self.model, earlier := qpos.copy(), qvel, -self.dt)
+        reach = []
+        for pose in (earlier, qpos):
+            self.put(copy, pose, qvel)
+            reach.append((self.soles[copy] - self.xpos[copy, self.robot.root]) @ ahead - self.robot.stance[:, 0])
+        ranges = np.array([self.description.span(key) for key in COMMANDS]).T
+        self.tell(copy, self.rngs[copy], np.clip([qvel[self.linear] @ ahead, 0, 0], *ranges))
+        rate = 2 * np.pi * np.interp(self.command[copy, 0], *self.gait.cadences.T)
+        swings = (reach[1] - reach[0]) / self.dt + 1j * rate * reach[1]  # each turns once a cycle, from its foot's top
+        self.phase[copy] = np.angle(swings @ np.exp(2j * np.pi * self.gait.phases)) / (2 * np.pi) % 1
+
+    def tell(self, copy: int, rng: np.random.Generator, command: np.ndarray | None = None) -> None:
         """Give a copy its next command."""
-        self.command[copy], (low, high) = draw_command(self.description, rng), self.description.span("command_interval")
+        self.command[copy] = draw_command(self.description, rng) if command is None else command
+        low, high = self.description.span("command_interval")
         self.next_command[copy] = self.steps[copy] + (rng.uniform(low, high) if low < high else low) / self.dt
         if self.coverage:
             self.style_share[copy] = self.coverage.share(self.command[copy])
@@ -105,7 +126,7 @@ class Robots(Legged):
         self.unsettled = np.where(np.hypot(*travel[:, :2].T) > JOLTED, SETTLING, self.unsettled - self.dt).clip(0)
         from_top = np.abs((self.phase[:, None] - gait.phases + 0.5) % 1 - 0.5) / gait.airborne
         is_stepping = self.command.any(1) | (self.unsettled > 0)
-        self.arc = is_stepping[:, None] * (from_top < 0.5) * np.cos(np.pi * from_top) ** 2
+        self.arc = is_stepping[:, None] * (from_top < 0.5) * np.cos(np.pi * from_top)
 
         self.info = dict(command=self.command.copy(), velocity_error=self.miss, foot_heights=self.clearance)
         self.info["steps_taken"] = (self.flight > 0).sum(1)

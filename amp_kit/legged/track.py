@@ -54,9 +54,6 @@ class Performers(Legged):
             raise KitError(f"laps is {laps!r}: it must be a whole number, 1 or more")
         model, robot, self.laps = self.model, self.robot, laps
         self.marks = np.searchsorted(self.bodies, [robot.root, *robot.feet])  # among the bodies
-        self.shares = model.body_mass * (model.body_rootid == robot.root) / model.body_subtreemass[robot.root]
-        self.toppling = (self.height / 9.81) ** 0.5  # seconds
-        self.centre, self.travel = np.zeros((2, num_envs, 3))  # of mass, and its velocity over the last step
         self.clips = [read_clip(path, model, self.dt) for path in motions]
         if (total := sum(len(clip.qpos) * (laps if clip.loops else 1) for clip in self.clips)) > MAX_FRAMES:
             raise KitError(f"the clips and their laps last {total:,} steps, and may last {MAX_FRAMES:,}")
@@ -100,8 +97,7 @@ class Performers(Legged):
             frame, goal = self.trial or self.spans[rng.integers(len(self.spans)), ::2]
         self.frame[copy], self.goal[copy] = frame, goal
         self.put(copy, self.randomize(copy, rng, self.routine.qpos[frame]), self.routine.qvel[frame])
-        self.centre[copy] = self.centre_of(self.xpos[copy], self.xmat[copy])
-        self.travel[copy] = self.routine.travel[frame]
+        self.centre_velocity[copy] = self.routine.travel[frame]
         if self.practice:  # or these short episodes would seldom see a push
             self.next_push[copy] *= rng.random()
         self.last_action[copy], self.last_target[copy] = 0, self.aim(frame, 0)
@@ -118,8 +114,6 @@ class Performers(Legged):
 
     def judge(self) -> np.ndarray:
         self.frame = np.minimum(self.frame + 1, self.goal)
-        before, self.centre = self.centre, self.centre_of(self.xpos, self.xmat)
-        self.travel = (self.centre - before) / self.dt
         self.gap = gap = self.compare()
         error = np.linalg.norm(gap.bodies + self.routine.moved[self.frame], axis=2).mean(1)  # from the clip as given
         failed = (np.abs(gap.heights[:, 0]) > MAX_HEIGHT_GAP * self.height) | (gap.angle > MAX_TURN)
@@ -142,10 +136,6 @@ class Performers(Legged):
     def out_of_time(self) -> np.ndarray:
         return self.frame == self.goal
 
-    def centre_of(self, xpos: np.ndarray, xmat: np.ndarray) -> np.ndarray:
-        """The centre of mass, with the masses that the model has before any randomization."""
-        return self.shares @ (xpos + np.einsum("...bij,bj->...bi", xmat, self.model.body_ipos))
-
     def compare(self) -> Gap:
         clip, root = self.routine, self.robot.root
         wanted, places = clip.rotation[self.frame], clip.places[self.frame]
@@ -156,7 +146,7 @@ class Performers(Legged):
         facing = np.stack([cos * x - sin * y, sin * x + cos * y, z], 1)  # the clip's base, at the robot's heading
         own = self.xpos[:, self.bodies]
         feet, wanted_feet = own[:, self.marks[1:]].mean(1), places[:, self.marks[1:]].mean(1)
-        ours = np.stack([self.centre - feet, self.travel], 1) @ facing
+        ours = np.stack([self.centre - feet, self.centre_velocity], 1) @ facing
         theirs = np.stack([clip.centre[self.frame] - wanted_feet, clip.travel[self.frame]], 1) @ wanted
         centre, velocity = (ours - theirs).transpose(1, 0, 2)
         spin, turn, pose, rate, _ = self.errors(slice(None))

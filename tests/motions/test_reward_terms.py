@@ -46,7 +46,6 @@ def test_only_a_joint_near_its_limit_counts_against_the_limits():
 def test_a_drop_gives_time_in_the_air_and_an_impact_once():
     envs = robots(1, **EVERY_TERM)
     envs.put(0, envs.robot.standing + np.eye(15)[2] * 9.81 * 0.35**2 / 2, 0)
-    envs.soles[0] = envs.find_soles(0)
     terms = logged(envs, 20)
     assert terms["air_time"].sum() == pytest.approx(4 * (0.35 - 0.25), abs=0.1) and not terms["air_time"][:16].any()
     assert terms["impact"].sum() == pytest.approx(4 * (9.81 * 0.35) ** 2, rel=0.2)
