@@ -26,7 +26,7 @@ for _name, _kwargs in (("Robot", {}), ("G1", _G1)):
         entry_point="amp_kit.legged.single:Robot",
         vector_entry_point="amp_kit.legged.task:Robots",
         max_episode_steps=1000,
-        kwargs=_kwargs | {"motions": ()},  # ppo_amp.py passes --motions to an env that has this argument
+        kwargs=_kwargs,
     )
 for _name, _kwargs in (("Track", {}), ("G1Track", _G1)):
     gym.register(
@@ -34,7 +34,7 @@ for _name, _kwargs in (("Track", {}), ("G1Track", _G1)):
         entry_point="amp_kit.legged.single:Performer",
         vector_entry_point="amp_kit.legged.track:Performers",
         max_episode_steps=1_000_000,  # the clip ends an episode
-        kwargs=_kwargs | {"motions": ()},
+        kwargs=_kwargs | {"motions": ()},  # ppo_amp.py passes --motions to an env that has this argument
     )
 
 _WALKING = dict(
@@ -56,7 +56,7 @@ _WALKING = dict(
     eval_interval=200,
     eval_episodes=16,
 )
-_G1_WALKING = _WALKING | dict(total_timesteps=5_000_000, init_std=0.15, mirror=True, reuse=2)
+_G1_WALKING = _WALKING | dict(total_timesteps=5_000_000, init_std=0.15, std_bonus=0.2, gamma=0.98, mirror=True, reuse=2)
 _TRACKING = dict(
     total_timesteps=20_000_000,
     stop_early=True,

@@ -52,7 +52,7 @@ def convert(
         joint_order: the order of a robot's columns, whatever their names; detected if unset and they have none
         features: also write the environment's motion features, to train in a simulator that cannot take qpos
         as_human: take a BVH skeleton that goes on all fours, or has a tail, for a person's
-        loop: take a robot's file for a cycle, whose last frame is its first again
+        loop: take a robot's file, or the part that is kept, for a cycle, whose last frame is its first again
     """
     from amp_kit.clip import save_clip
     from amp_kit.convert import convert_motion

@@ -8,6 +8,7 @@ import numpy as np
 
 from batched_mujoco import BatchedEnv
 from ppo_kit.cores import cpu_quota, usable_cores
+from ppo_kit.errors import KitError
 
 
 def count_contacts(spec: mujoco.MjSpec, floor: str, bodies: Sequence[str], forces: Sequence[str] = ()) -> None:
@@ -39,6 +40,8 @@ class Bodies(BatchedEnv):
     ) -> None:
         if num_threads is None:
             num_threads = max(1, int(min(len(usable_cores()), cpu_quota(), num_envs // 4)))
+        if type(num_threads) is not int or num_threads < 1:
+            raise KitError(f"num_threads is {num_threads!r}: it must be a whole number, 1 or more")
         super().__init__(model, num_envs, num_threads, max_episode_steps, frame_skip, outputs=["sensordata"])
         self.draw_start: Callable[[np.random.Generator], Any] = lambda _: None  # ppo_amp.py sets it
         self.xpos, self.xmat = np.zeros((num_envs, model.nbody, 3)), np.zeros((num_envs, model.nbody, 3, 3))

@@ -53,8 +53,6 @@ def convert_motion(
             raise KitError(f"--fps is for files that do not say their rate, and this one says {motion.fps:g}")
         if loop and not (isinstance(motion, JointMotion) or getattr(motion, "loops", False)):
             raise KitError("--loop is for a robot's joints; this file is retargeted")
-        if loop and isinstance(motion, JointMotion):
-            motion = replace(motion, loops=True)
         if not human and not isinstance(motion, JointMotion):
             raise KitError(
                 "BVH and DeepMimic clips go onto amp_kit:Humanoid2D-v0 or amp_kit:Humanoid3D-v0 only, or Track-v0"
@@ -66,11 +64,14 @@ def convert_motion(
         elif mapping and not isinstance(motion, JointMotion):
             raise KitError("--mapping is not needed for this file, whose joints are fixed")
         elif human and not mapping and isinstance(motion, JointMotion) and is_mimickit_humanoid(motion):
-            motion = humanoid_motion(repeat_loop(motion, notes))
+            motion = humanoid_motion(repeat_loop(replace(motion, loops=motion.loops or loop), notes))
         if isinstance(motion, JointMotion):
             motion = settle_joints(drop_repeats(motion, notes), model, mapping or {}, joint_order, notes)
             motion = settle_quaternions(motion, model, mapping or {}, quaternions, notes)
-            motion = trim(repeat_loop(motion, notes), start, end)
+            if loop:  # the part that is kept is the cycle
+                motion = repeat_loop(replace(trim(motion, start, end), loops=True), notes)
+            else:
+                motion = trim(repeat_loop(motion, notes), start, end)
             qpos = map_joints(motion, model, mapping or {}, notes)
         elif quaternions or joint_order:
             raise KitError("--quaternions and --joint-order are for a robot's joints; this file is retargeted")

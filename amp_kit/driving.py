@@ -39,12 +39,16 @@ def command_errors(episodes: Sequence[Any], settle: int) -> dict[str, float]:
 
 
 def score_driving(task: Any, episodes: Sequence[Any], clips: list[np.ndarray], settle: int) -> dict[str, Any]:
-    spells, kinds = list(settled(episodes, settle)), {}
+    spells = list(settled(episodes, settle))
+    kinds: dict[str, dict[str, float]] = {}
     falls = [kind_of(episode.trace["command"][-1]) for episode in episodes if episode.fell]
     for kind in KINDS:
-        if own := [spell for spell in spells if kind_of(spell["command"][0]) == kind]:
+        own = [spell for spell in spells if kind_of(spell["command"][0]) == kind]
+        if own or kind in falls:
+            kinds[kind] = {"count": len(own), "falls": falls.count(kind)}
+        if own:
             steps = np.concatenate([spell["steps_taken"] for spell in own]).mean() / task.dt
-            kinds[kind] = mean_errors(own) | dict(steps_a_second=float(steps), count=len(own), falls=falls.count(kind))
+            kinds[kind] |= mean_errors(own) | {"steps_a_second": float(steps)}
     return strides(task, spells, clips) | {"commands": kinds, "hardware": task.meter.report()}
 
 

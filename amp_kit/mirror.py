@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ppo_kit.errors import KitError
+from ppo_kit.policy import are_transparent
 
 
 class Mirror(nn.Module):
@@ -16,8 +17,8 @@ class Mirror(nn.Module):
 
     def __init__(self, envs: Any, args: Any) -> None:
         super().__init__()
-        if json.loads(args.env_wrappers):
-            raise KitError("--env-wrappers must be given without --mirror, as wrappers change the keys.")
+        if json.loads(args.env_wrappers) and not are_transparent(envs):
+            raise KitError("These --env-wrappers change the observations or the actions, so they need --no-mirror.")
         try:
             given = getattr(envs.envs[0].unwrapped, "mirror", {})
         except gym.error.Error as error:

@@ -19,6 +19,7 @@ from amp_kit.loading import default_motion, fit_qpos, load_motion
 from amp_kit.models import robot_root
 from amp_kit.performance import score_performance
 from amp_kit.scoring import pose_error, swing
+from ppo_kit import env_state
 from ppo_kit import policy as policies
 from ppo_kit.errors import KitError
 from ppo_kit.script import import_script
@@ -81,6 +82,7 @@ def play(script: Any, args: Any, episodes: int, seconds: float, seed: int) -> Pl
         env, sim = envs.envs[0], envs.envs[0].unwrapped
         if not isinstance(getattr(sim, "model", None), mujoco.MjModel):
             raise KitError(f"{checkpoint} is for {args.env_id}, which is not a MuJoCo environment")
+        env_state.load(envs, saved["run"]["env"])
         policies.compare_deployment(saved, Path(checkpoint), policies.deployment(envs, args))
         if hasattr(task := task_of(env), "meter"):
             task.meter = Meter()

@@ -14,7 +14,7 @@ from amp_kit.loading import check_features, default_motion, fit_qpos, read_motio
 from ppo_kit.env_state import layers
 from ppo_kit.errors import KitError
 
-MAX_STARTS = 4096  # of a clip's frames, evenly spread: each is tried with a step
+MAX_STARTS = 2048  # of a clip's frames, evenly spread: each is tried with a step
 State = tuple[np.ndarray, np.ndarray]  # qpos and qvel
 
 
@@ -91,18 +91,23 @@ def find_starts(envs: Any, name: str, states: list[State]) -> list[State]:
 
 
 def suit_commands(envs: Any, args: Any, poses: list[np.ndarray], clips: list[dict[str, Any]]) -> None:
-    """A described robot's clips get `suits`, a weight for each frame, and the robot learns where they apply."""
+    """A described robot takes its stride from the clips. They get `suits`, a weight for each frame, and the robot
+    learns under which commands they apply."""
     from amp_kit.legged.commands import Coverage
-    from amp_kit.legged.gait import travel_of
+    from amp_kit.legged.gait import TRAVELLING, clip_stride, travel_of
     from amp_kit.legged.single import task_of
 
-    task = task_of(envs.envs[0])
+    task, coverage = task_of(envs.envs[0]), None
+    found = filter(None, (clip_stride(task.robot, qpos, task.dt) for qpos in poses))
+    strides = [(speed, stride) for speed, stride in found if speed > TRAVELLING]
     if task.description.suit_clips:
         coverage = Coverage([travel_of(task.robot, qpos, task.dt) for qpos in poses], task.dt, args.mirror)
-        for clip, weights in zip(clips, coverage.weights(task.description, args.motions), strict=True):
-            clip["suits"] = weights
-        for env in envs.envs:
-            task_of(env).coverage = coverage
+        weights = coverage.weights(task.description, args.motions, args.motion_weights or 1)
+        for clip, suits in zip(clips, weights, strict=True):
+            clip["suits"] = suits
+    for each in map(task_of, envs.envs):
+        each.coverage = coverage
+        each.walk_like(strides)
 
 
 def load_clips(envs: Any, args: Any, dt: float) -> list[dict[str, Any]]:
@@ -110,8 +115,9 @@ def load_clips(envs: Any, args: Any, dt: float) -> list[dict[str, Any]]:
     env, size, clips = envs.envs[0], sum(envs.layout.groups["amp"].values()), []
     if hasattr(env.unwrapped, "practise"):  # it performs the clips, and its features are its difference from them
         print(*env.unwrapped.problems(), sep="\n")
-        for each in envs.envs:
-            each.unwrapped.practise(args.motion_reset_prob, args.motion_weights)
+        practice = env.unwrapped.practise(args.motion_reset_prob, args.motion_weights)
+        for each in envs.envs[1:]:  # single envs count their failures together, as a batch's copies do
+            each.unwrapped.robots.practice = practice
         return [{"fps": 1 / dt, "features": np.zeros((args.disc_frames, size))} for _ in env.unwrapped.clips]
     poses = []
     for name, clip in [(path, read_motion(path)) for path in args.motions] or [default_motion(env)]:

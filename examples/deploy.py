@@ -28,6 +28,8 @@ class Robot:
     def __init__(self, meta: dict[str, Any], mjcf: str | None, physics_step: float) -> None:
         if not (mjcf or meta.get("mjcf")):
             raise SystemExit("this policy does not carry its robot's model: name the MJCF file too")
+        if mjcf and mjcf.lower().endswith(".urdf"):
+            raise SystemExit("the policy carries the model that was made of its URDF: name none, or an MJCF scene")
         spec = mujoco.MjSpec.from_file(mjcf) if mjcf else mujoco.MjSpec.from_string(meta["mjcf"])
         if not any(geom.type == mujoco.mjtGeom.mjGEOM_PLANE for geom in spec.geoms):
             spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], contype=-1, conaffinity=-1)
@@ -43,6 +45,8 @@ class Robot:
         model.geom_group[:] = model.body_weldid[model.geom_bodyid] > 0  # the ground is group 0, for `ground`
         self.base = self.data.joint(model.body_jntadr[model.body_rootid[joints[0].bodyid[0]]])  # the free joint
         self.data.qpos[self.columns], self.base.qpos[2:] = meta["default_pose"], [self.height, 1, 0, 0, 0]
+        self.height -= self.ground(complex(*self.base.qpos[:2]))
+        model.dof_armature[self.dofs] = meta.get("armature", model.dof_armature[self.dofs])
 
     def sense(self) -> tuple[np.ndarray, ...]:
         """The IMU's orientation as a matrix, its gyroscope's reading, and the joints' positions and velocities."""
@@ -68,6 +72,8 @@ class Robot:
 
 class Policy:
     def __init__(self, path: str) -> None:
+        if Path(path).suffix in (".pt", ".jit") or not Path(path).is_file():
+            raise SystemExit(f"{path} is no ONNX file: --export policy.onnx writes one")
         self.session = onnxruntime.InferenceSession(path)
         self.meta = {key: json.loads(text) for key, text in self.session.get_modelmeta().custom_metadata_map.items()}
         if "joint_names" not in self.meta or [part["key"] for part in self.meta["obs_layout"]] != ["policy"]:

@@ -132,6 +132,8 @@ class AttendedRun:
         run = self.run
         self.is_entered = True
         print(*(f"{name}: {size}" for name, size in checkpoints.spaces_of(self.agent).items()), sep="\n")
+        if introduction := getattr(list(env_state.layers(self.envs.envs[:1]))[-1], "introduction", None):
+            print(introduction)
         if carried := [
             self.script.flag(name, x) for name, x in of_task(self.args).items() if vars(self.args)[name] == x
         ]:
@@ -239,13 +241,20 @@ def compare_scripts(script: Any, saved: dict[str, Any], args: Any, path: Path) -
                 warnings.warn(problem, stacklevel=1)
 
 
+def as_trained(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """The deployment of training, and from the env such keys as an earlier release did not save."""
+    then = saved["run"].get("deployment", {})
+    return then and now | then
+
+
 def show(names: dict[str, Any], agent: Any, envs: Any, saved: dict[str, Any], args: Any) -> dict[str, float]:
     """--evaluate, for an agent that has been loaded from `saved`."""
     script, path = Script(names), Path(args.checkpoint)
     state = saved["run"]["env"] if args.env_id == saved["args"]["env_id"] else {}
     compare_scripts(script, saved["args"], args, path)
     policy.compare(agent, saved, path, None if args.edited_policy else ADVICE)
-    policy.compare_deployment(saved, path, policy.deployment(envs, args))
+    env_state.load(envs, state)
+    policy.compare_deployment(saved, path, deployment := policy.deployment(envs, args))
     checkup.check_outputs(script, agent, args)
     if args.watch:
         video.check_window(envs.envs[0])
@@ -256,7 +265,7 @@ def show(names: dict[str, Any], agent: Any, envs: Any, saved: dict[str, Any], ar
         write_file(film, video.film(script, agent, args, state))
         print(f"Video: {film}")
     if args.export:
-        export.write(agent, export_path(args, Path(args.run_dir or path.parent)), saved["run"].get("deployment", {}))
+        export.write(agent, export_path(args, Path(args.run_dir or path.parent)), as_trained(saved, deployment))
     if args.watch:
         video.watch(script, agent, args, state)
     return script.evaluate(agent, args, state)

@@ -184,6 +184,13 @@ class Legged(Bodies):
         return obs, rewards, terminated, truncated, info | self.info
 
     @property
+    def introduction(self) -> str:
+        """What was found or guessed, for a run to print."""
+        told = self.deployment
+        spans = [f"{key} {min(told[key]):.3g} to {max(told[key]):.3g}" for key in ("stiffness", "damping", "armature")]
+        return f"The robot stands {self.height:.2f} m high on {', '.join(told['feet'])}, with {', '.join(spans)}"
+
+    @property
     def deployment(self) -> dict[str, Any]:
         """What a controller needs beside the policy. The scripts write it into the ONNX file."""
         robot = self.robot
@@ -196,6 +203,7 @@ class Legged(Bodies):
             "stiffness": robot.stiffness.tolist(),
             "damping": robot.damping.tolist(),
             "torque_limit": listed(robot.torque_limit),
+            "armature": self.model.dof_armature[self.dofs].tolist(),
             "speed_limit": listed(robot.speed_limit),
             "joint_limits": [listed(limits) for limits in self.limits.T],
             "clip_targets": self.description.clip_targets,

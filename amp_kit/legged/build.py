@@ -12,12 +12,12 @@ from amp_kit import humanoid
 from amp_kit.bodies import count_contacts
 from amp_kit.legged.description import HUMANOID, Description, matching
 from amp_kit.legged.terrain import SHOWN, SOLID, add_tiles
-from amp_kit.legged.urdf import is_urdf, read_urdf, top_speeds
+from amp_kit.legged.urdf import read_urdf, top_speeds
 from ppo_kit.errors import KitError
 
 FREE, BALL, SLIDE, HINGE = range(4)
 PLANE = mujoco.mjtGeom.mjGEOM_PLANE
-ARMATURE = 3e-4  # of a URDF's joint, for each Nm of its torque limit: geared motors have 1e-4 to 5e-4
+ARMATURE = 3e-4  # of a URDF's joint, for each Nm that it can or need give: geared motors have 1e-4 to 5e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Build:
 
 
 def read_model(description: Description, visuals: bool = False) -> mujoco.MjSpec:
-    if is_urdf(description.model):
+    if description.is_urdf:
         return read_urdf(description.model, visuals)
     is_ours = description.model == HUMANOID
     spec = humanoid.build_spec(planar=False) if is_ours else mujoco.MjSpec.from_file(description.model)
@@ -94,6 +94,13 @@ def build(description: Description, visuals: bool = False) -> Build:
         known = [spec.bodies[body].name for body in bodies]
         feet = sorted({int(bodies[i]) for pattern in description.feet for i in matching("feet", pattern, known)})
     feet = [foot for foot in feet if not any(is_below(given, foot, other) for other in feet)]
+    for foot in feet:
+        below = sum(is_below(given, body, foot) for body in given.jnt_bodyid[joints])
+        if foot == root or (below > 1 and not description.feet):
+            raise KitError(
+                f"the robot would stand on {spec.bodies[foot].name}, which is no foot. "
+                "Give a default_pose in which it stands on its legs, or name its feet"
+            )
     floor_id, posed = spec.geom(floor).id, mujoco.MjData(given)
     posed.qpos[:] = standing
     mujoco.mj_fwdPosition(given, posed)
@@ -107,8 +114,8 @@ def build(description: Description, visuals: bool = False) -> Build:
     damping = description.per_joint("damping", names, np.where(np.isnan(own_damping), 0.03 * stiffness, own_damping))
     torque_limit = description.per_joint("torque_limit", names, own_limit)
     own_speeds, own_armature = {}, given.dof_armature[given.jnt_dofadr[joints]]
-    if is_urdf(description.model):
-        own_speeds, own_armature = top_speeds(description.model), ARMATURE * np.nan_to_num(torque_limit, posinf=holding)
+    if description.is_urdf:
+        own_speeds, own_armature = top_speeds(description.model), ARMATURE * np.minimum(torque_limit, holding)
         for pair in np.unique(np.sort(given.geom_bodyid[posed.contact.geom]), axis=0):
             if pair.all():  # a URDF's shapes often overlap around a joint
                 spec.add_exclude(bodyname1=spec.bodies[pair[0]].name, bodyname2=spec.bodies[pair[1]].name)

@@ -1,6 +1,7 @@
 """Commands of a forward, sideways and turning speed: drawing them, and finding which of them the clips have."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -49,9 +50,9 @@ class Coverage:
         distances, frames = self.tree.query(UNITS * commands, [self.count])
         return nearness(distances[..., 0], self.tree.data[frames[..., 0]])
 
-    def weights(self, description: Description, names: list[str]) -> list[np.ndarray]:
+    def weights(self, description: Description, names: list[str], factors: Any = 1) -> list[np.ndarray]:
         """For each clip's frames. Every command spreads its share over the frames near it, so that the discriminator
-        sees each kind of motion as often as it is asked for. Says what it finds."""
+        sees each kind of motion as often as it is asked for. Says what it finds, with the clips' own `factors`."""
         rng = np.random.default_rng(0)
         commands = np.array([draw_command(description, rng) for _ in range(500)])
         grid = np.concatenate(self.travels).round(1)  # so that the work does not grow with the clips' length
@@ -64,14 +65,15 @@ class Coverage:
         weights = np.split(by_cell[cell_of] / (by_cell @ counts), np.cumsum([len(x) for x in self.travels])[:-1])
 
         speeds = [np.median(np.hypot(*travel[:, :2].T)) for travel in self.travels]
-        for name, speed, frames in zip(names, speeds, weights, strict=True):
-            print(f"{name}: travels at {speed:.2f} m/s, and is {frames.sum():.0%} of what the discriminator is shown")
+        shown = np.multiply([frames.sum() for frames in weights], factors)
+        for name, speed, share in zip(names, speeds, shown / shown.sum(), strict=True):
+            print(f"{name}: travels at {speed:.2f} m/s, and is {share:.0%} of what the discriminator is shown")
         print(f"The style counts for {shares.mean():.0%} of the commands")
         travelling = shares[np.hypot(*commands[:, :2].T) > 2 * TRAVELLING]
-        if shares.mean() < 0.05 or (len(travelling) and travelling.mean() < 0.05):
+        if shares.mean() < 0.05 or (len(travelling) and (travelling.mean() < 0.05 or max(speeds) < 0.25)):
             asked = ", ".join(f"{key} {list(description.span(key))}" for key in COMMANDS)
             warnings.warn(
-                f"No clip is near the commands ({asked}), so the robot will follow them in a gait of its own. "
+                f"No clip is near the commands ({asked}), so the robot will travel in a gait of its own. "
                 "Change those ranges, or to perform a clip as it is, use amp_kit:Track-v0 or G1Track-v0.",
                 stacklevel=1,
             )

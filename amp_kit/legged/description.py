@@ -16,12 +16,13 @@ from ppo_kit.errors import KitError
 
 MAX_BYTES, MAX_HISTORY = 2**20, 100
 COMMANDS = ("forward", "sideways", "turn")
-WALKING: tuple[str, ...] = (*COMMANDS, "standing", "single_axis", "command_interval", "suit_clips")
+WALKING: tuple[str, ...] = (*COMMANDS, "standing", "single_axis", "command_interval", "averaging", "suit_clips")
 WALKING += ("cadence", "lift", "terrain", "curriculum", "height_scan")  # the keys of that task alone
 TASKS = ("walk", "track", "edition1")  # a table of this name holds keys for that task alone
 # The walking task of runs that were saved in format 1. It lies under the file's keys, and [edition1] stands for [walk].
 EDITION_1: dict[str, Any] = dict(forward=[0, 1], sideways=[-0.2, 0.2], turn=[-0.5, 0.5], standing=0, single_axis=0)
-EDITION_1 |= dict(command_interval=1e9, cadence=0, clip_targets=False, suit_clips=False)
+EDITION_1 |= dict(command_interval=1e9, cadence=0, clip_targets=False, suit_clips=False, adapt_urdf=False)
+EDITION_1 |= dict(averaging=0, curriculum=False)
 EDITION_1["rewards"] = dict.fromkeys(["swing", "contacts", "footing", "upright", "height", "posture"], 0)
 EDITION_1["rewards"] |= dict(speed=0.7, turning=0.3, action_rate=0, foot_slip=0, impact=0, alive=0)
 TERRAINS = ("rough", "slope", "steps")
@@ -34,6 +35,7 @@ Range = float | Sequence[float]  # a number, or [low, high] to draw from in each
 class Description:
     model: str
     package: str | None = None
+    adapt_urdf: bool = True
     control_period: float = 0.02
     physics_step: float | None = None
     history: int = 1
@@ -56,6 +58,7 @@ class Description:
     standing: float | None = None
     single_axis: float = 0.5
     command_interval: Range = (3.0, 6.0)
+    averaging: float = 0.2
     suit_clips: bool = True
     cadence: float | None = None
     lift: float | None = None
@@ -74,8 +77,12 @@ class Description:
     push_interval: Range = (3.0, 8.0)
 
     def span(self, key: str) -> tuple[float, float]:
-        low, high = np.broadcast_to(getattr(self, key), 2).tolist()
-        return low, high
+        value = getattr(self, key)
+        return (value[0], value[1]) if isinstance(value, Sequence) else (value, value)
+
+    @property
+    def is_urdf(self) -> bool:
+        return self.adapt_urdf and self.model.lower().endswith(".urdf")
 
     @property
     def standing_share(self) -> float:
@@ -116,7 +123,7 @@ def _words(x: Any) -> bool:
 
 
 def _terrain(x: Any) -> bool:
-    return isinstance(x, dict) and all(kind in TERRAINS and _number(x[kind], _ABOVE_0) and x[kind] <= 1 for kind in x)
+    return isinstance(x, dict) and all(kind in TERRAINS and _number(x[kind], 0) and x[kind] <= 1 for kind in x)
 
 
 _ABOVE_0, _TABLE = math.ulp(0), 'or a table of them such as {"*_knee" = 1.0}'
@@ -135,12 +142,12 @@ _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "standing single_axis": (lambda x: _number(x, 0) and x <= 1, "a share, from 0 to 1"),
     "cadence": (lambda x: _number(x, 0) and x <= 10, "cycles a second, up to 10, or 0 for no clock"),
     "lift": (lambda x: _number(x, 1e-3), "metres, 0.001 or more"),
-    "terrain": (_terrain, "a table of rough, slope or steps, each above 0 and up to 1, such as {steps = 0.08}"),
+    "terrain": (_terrain, "a table of rough, slope or steps, each from 0 up to 1, such as {steps = 0.08}"),
     "height_scan": (lambda x: x in ("critic", "actor", "none"), '"critic", "actor" or "none"'),
-    "randomize clip_targets suit_clips curriculum": (lambda x: isinstance(x, bool), "true or false"),
+    "randomize adapt_urdf clip_targets suit_clips curriculum": (lambda x: isinstance(x, bool), "true or false"),
     "friction mass gains push_interval command_interval": (_range(_ABOVE_0), "a number or [low, high], above 0"),
     "latency": (_range(0), "seconds, as a number or [low, high]"),
-    "noise push": (lambda x: _number(x, 0), "a number, 0 or more"),
+    "noise push averaging": (lambda x: _number(x, 0), "a number, 0 or more"),
 }
 KINDS = {key: kind for keys, kind in _KINDS.items() for key in keys.split()}
 
@@ -173,9 +180,9 @@ def read_description(path: str | None, task: str = "walk", /, **overrides: Any) 
         if key in tables[task] | overrides:
             raise KitError(f"{key} is for walking on command. Here the clip says where to go")
         keys.pop(key, None)
-    if task == "walk" and "edition" in overrides:
-        if overrides.pop("edition") != 1:
-            raise KitError("edition can only be 1, for the task of a run that was saved in format 1")
+    if "edition" in overrides:
+        if overrides.pop("edition") != 1 or task != "walk":
+            raise KitError("edition can only be 1, for the walking task of a run that was saved in format 1")
         task, keys = "edition1", overlaid(EDITION_1, keys)
     keys = overlaid(overlaid(keys, tables[task]), overrides)
     for key, value in keys.items():

@@ -3,10 +3,6 @@
 Shapes: T steps, F feet.
 """
 
-import functools
-import os
-import pickle
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import mujoco
@@ -14,20 +10,19 @@ import numpy as np
 from scipy.ndimage import uniform_filter1d
 from scipy.spatial.transform import Rotation
 
-from amp_kit.legged.build import Build, build
+from amp_kit.legged.build import Build
 from amp_kit.legged.description import Description
-from amp_kit.loading import fit_qpos, read_motion
 
 SLOWEST, FASTEST = 0.4, 5.0  # cycles a second
 TRAVELLING = 0.15  # m/s, beyond which a clip goes somewhere
-HASTE = 1.2  # over a clip's cadence. A robot is less steady than a person, and its next step must not be far off.
+HASTE = 1.15  # over a clip's cadence. A robot is less steady than a person, and its next step must not be far off.
 
 
 class Stride(NamedTuple):
     cadence: float  # cycles a second, in each of which every foot steps once
     lift: float  # how high a foot swings
     airborne: float  # for what share of the cycle
-    phases: np.ndarray  # (F,) when each foot is highest, in cycles after the first
+    phases: list[float]  # when each foot is highest, in cycles after the first
 
 
 class Gait(NamedTuple):
@@ -46,7 +41,9 @@ def measure_stride(heights: np.ndarray, dt: float) -> Stride:
     low, high = np.percentile(heights, [20, 97], axis=0)
     aloft = (heights > (low + high) / 2).mean()
     phases = np.angle(waves[peak, 0] * waves[peak].conj()) / (2 * np.pi) % 1
-    return Stride(float(rates[peak]), float((high - low).mean()), float(np.clip(1.6 * aloft, 0.42, 0.7)), phases)
+    return Stride(
+        float(rates[peak]), float((high - low).mean()), float(np.clip(1.6 * aloft, 0.42, 0.7)), phases.tolist()
+    )
 
 
 def travel_of(robot: Build, qpos: np.ndarray, dt: float) -> np.ndarray:
@@ -77,24 +74,13 @@ def clip_stride(robot: Build, qpos: np.ndarray, dt: float) -> tuple[float, Strid
     return float(np.median(travel[frames, 0])), measure_stride(sole_heights(robot, qpos[frames]), dt)
 
 
-@functools.lru_cache(maxsize=256)
-def file_stride(path: str, pickled: bytes, _changed: float) -> tuple[float, Stride] | None:
-    """Each evaluation builds its envs anew, and need not read a long clip again."""
-    description, clip = pickle.loads(pickled), read_motion(path)  # the pickle is `choose_gait`'s own
-    robot, dt = build(description), description.control_period
-    return clip_stride(robot, fit_qpos(path, clip, robot.model, dt), dt) if "qpos" in clip else None
-
-
-def choose_gait(description: Description, robot: Build, motions: Sequence[str]) -> Gait:
-    """Without a clip, a biped walks and a quadruped trots."""
+def choose_gait(description: Description, robot: Build, clips: list[tuple[float, Stride]]) -> Gait:
+    """From the speeds and strides of clips that go forward. Without one, a biped walks and a quadruped trots."""
     height, (x, y, _) = robot.height, robot.stance.T
     rank = ((y[:, None] * y > 0) & (x[:, None] < x)).sum(1)  # from the front, on its own side
     phases = ((rank + (y > 0)) % 2) / 2
-    own = Stride(0.36 * (9.81 / height) ** 0.5, 0.1 * height**0.5, 0.45, (phases - phases[0]) % 1)
+    own = Stride(0.36 * (9.81 / height) ** 0.5, 0.1 * height**0.5, 0.45, ((phases - phases[0]) % 1).tolist())
 
-    stamps = [os.path.getmtime(path) if os.path.exists(path) else 0 for path in motions]
-    found = [file_stride(path, pickle.dumps(description), stamp) for path, stamp in zip(motions, stamps, strict=True)]
-    clips = [each for each in found if each and each[0] > TRAVELLING]
     knots = {0.0: own.cadence} | {round(speed, 3): HASTE * stride.cadence for speed, stride in clips}
     if clips:  # beyond the fastest, a person's cadence goes with the root of the speed
         slowest, fastest = sorted(knots)[1], max(knots)
@@ -108,5 +94,5 @@ def choose_gait(description: Description, robot: Build, motions: Sequence[str]) 
         cadences=np.array(sorted(knots.items())).round(3),
         lift=description.lift or round(float(lift), 3),
         airborne=float(np.mean([stride.airborne for stride in strides])),
-        phases=(beats * strides[0].phases).round() / beats % 1,
+        phases=np.multiply(beats, strides[0].phases).round() / beats % 1,
     )

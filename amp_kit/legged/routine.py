@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import pickle
+import sys
 import weakref
 from typing import Any, NamedTuple
 
@@ -80,6 +81,8 @@ def remembered(order: Order) -> Routine:
 
 def make_routine(task: Any, clip: Clip, laps: int) -> Routine:
     model, dt = task.model, task.dt
+    if (seconds := len(clip.qpos) * dt) > 60:
+        print(f"Preparing the {seconds:.0f} s of {clip.name}, which takes about a quarter as long", file=sys.stderr)
     danced = with_true_flights(task, above_the_floor(model, clip.qpos, dt))
     if clip.loops:
         danced = repeated(model, danced, laps)

@@ -27,7 +27,7 @@ class Robot(gym.Env):
 
     metadata = {"render_modes": ["human", "rgb_array"]}  # noqa: RUF012
     batched: Any = Robots
-    passed_on: tuple[str, ...] = ("dt", "amp_names", "mirror", "deployment", "speed_limits", "coverage")
+    passed_on: tuple[str, ...] = ("dt", "amp_names", "mirror", "deployment", "speed_limits", "coverage", "introduction")
 
     def __init__(self, render_mode: str | None = None, **description: Any) -> None:
         self.render_mode, self.description, self._spec = render_mode, description, None
@@ -42,6 +42,8 @@ class Robot(gym.Env):
         self._spec, entry = spec, spec.vector_entry_point or self.batched
         self.batched = load_env_creator(entry) if isinstance(entry, str) else entry
         self.metadata = self.metadata | {"render_fps": 1 / self.robots.dt}
+        if hasattr(self.robots, "state_dict"):
+            self.state_dict, self.load_state_dict = self.robots.state_dict, self.robots.load_state_dict
 
     @cached_property
     def robots(self) -> Any:
@@ -108,6 +110,8 @@ class Robot(gym.Env):
         if "model" in vars(self) and not robots.steps[0] and pickle.dumps(self.model) != pickle.dumps(robots.model):
             raise KitError("a change to the robot's `model` would have no effect. Change its description instead")
         if "data" in vars(self):
+            if (self.data.qpos != robots.data.qpos[0]).any():  # it was put there, and has not travelled
+                robots.put(0, self.data.qpos, self.data.qvel)
             mujoco.mj_getState(self._own_model, self.data, robots.batch.state[0], STATE)
         rewards, terminated = robots.advance(np.reshape(action, (1, -1)))  # its own `step` would reset it
         robots.steps += 1
@@ -135,7 +139,7 @@ class Robot(gym.Env):
 
 class Performer(Robot):
     batched = Performers
-    passed_on = ("dt", "deployment", "speed_limits", "clips", "practise", "try_clip", "problems")
+    passed_on = ("dt", "deployment", "speed_limits", "clips", "practise", "try_clip", "problems", "introduction")
     video_seconds = 60
 
     @cached_property

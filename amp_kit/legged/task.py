@@ -1,6 +1,5 @@
 """Copies of a robot, each told a forward, sideways and turning speed. Shapes: N copies, J driven joints, F feet."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,32 +9,37 @@ import numpy as np
 from amp_kit.legged.base import ACTION_LIMIT, Legged, Sensed
 from amp_kit.legged.commands import Coverage, draw_command
 from amp_kit.legged.description import COMMANDS
-from amp_kit.legged.gait import choose_gait
+from amp_kit.legged.gait import Stride, choose_gait
 from amp_kit.legged.terrain import SCAN, Terrain
 from amp_kit.twins import MIRROR, twin_joints
 from ppo_kit.errors import KitError
 
 JOLTED, SETTLING = 0.3, 0.5  # m/s at which a robot that was told to stand is to step, and for how many seconds more
 SCAN_NOISE = 0.01
+DRILL = 3  # times as many pushes, for a copy whose last episode lasted through some
 
 
 class Robots(Legged):
     TASK = "walk"
 
-    def __init__(self, num_envs: int, *args: Any, motions: Sequence[str] = (), **kwargs: Any) -> None:
+    def __init__(self, num_envs: int, *args: Any, **kwargs: Any) -> None:
         super().__init__(num_envs, *args, **kwargs)
         wanted, self.has_clock = self.description, "clock" in self.sensed
         if not self.has_clock and self.terms.keys() & {"swing", "contacts"}:
             raise KitError("with a cadence of 0 there is no clock, so the rewards swing and contacts must be 0 too")
-        self.gait = choose_gait(wanted, self.robot, motions if self.has_clock else ())
+        self.strides: list[tuple[float, Stride]] = []  # of the clips, with their speeds
+        self.gait = choose_gait(wanted, self.robot, self.strides)
         self.terrain = Terrain(self) if wanted.terrain else None
-        self.scanned = wanted.height_scan if wanted.terrain else "none"
+        self.scanned = wanted.height_scan if wanted.terrain or wanted.height_scan == "actor" else "none"
         self.coverage: Coverage | None = None  # ppo_amp.py sets it
 
         self.command, self.style_share = np.zeros((num_envs, 3)), np.ones(num_envs)
         self.next_command, self.phase = np.zeros((2, num_envs))  # in steps; in cycles
+        self.miss = np.zeros((num_envs, 3))  # the speeds less the command, over about `averaging` seconds
+        self.is_drilled = np.zeros(num_envs, bool)  # whether it is pushed more often than the description says
         self.unsettled = np.zeros(num_envs)  # seconds for which a standing robot is still to step
-        self.asked, self.done = np.zeros((2, num_envs))  # of the episode's commands, for the terrain's curriculum
+        self.lasted = np.zeros(num_envs)  # seconds of the episode
+        self.asked, self.done = np.zeros((2, num_envs))  # how much of its commands, for the terrain's curriculum
         self.has_fallen, self.scan_noise = np.zeros(num_envs, bool), np.zeros((num_envs, len(SCAN)))
 
     @property
@@ -51,10 +55,22 @@ class Robots(Legged):
         }
         return terms if self.description.cadence == 0 else terms | {"clock": (3, 0.0, clock)}
 
+    def walk_like(self, strides: list[tuple[float, Stride]]) -> None:
+        self.strides, self.gait = strides, choose_gait(self.description, self.robot, strides)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint keeps it, so that its policy gets the same clock without the clips."""
+        return {"strides": [(speed, tuple(stride)) for speed, stride in self.strides]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The strides of this run's own clips are not replaced by a checkpoint's."""
+        self.walk_like(self.strides or [(speed, Stride(*stride)) for speed, stride in state["strides"]])
+
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        if self.terrain and seed is not None:
-            self.terrain.restart()
-            self.asked[:] = 0
+        if seed is not None:  # so an evaluation, which has one episode for each seed, knows no curriculum
+            self.asked[:] = self.lasted[:] = 0
+            if self.terrain:
+                self.terrain.restart()
         return super().reset(seed=seed, options=options)
 
     def features_at(self, states: Any) -> np.ndarray:
@@ -63,6 +79,7 @@ class Robots(Legged):
         return super().features_at(states)
 
     def begin(self, copy: int, rng: np.random.Generator) -> None:
+        wanted = self.description
         self.tell(copy, rng)
         from_clip = self.place(copy, rng, self.randomize(copy, rng, self.robot.standing))
         holding = (self.data.qpos[copy, self.columns] - self.default_pose) / self.robot.action_scale
@@ -71,6 +88,9 @@ class Robots(Legged):
         self.phase[copy], self.unsettled[copy] = rng.random() if self.has_clock else 0, 0
         if from_clip and self.has_clock:
             self.go_on(copy)
+        self.miss[copy] = -self.command[copy] * (not from_clip)
+        self.is_drilled[copy] = wanted.curriculum and self.lasted[copy] > wanted.span("push_interval")[1]
+        self.lasted[copy] = 0
         if self.terrain:
             if self.asked[copy]:
                 self.terrain.grade(copy, not self.has_fallen[copy] and self.done[copy] > 0.6 * self.asked[copy])
@@ -121,14 +141,17 @@ class Robots(Legged):
     def judge(self) -> np.ndarray:
         """Also, for each foot: its `clearance` above the ground, and the `arc` that the clock asks of it, 0 to 1."""
         root, gait, travel = self.robot.root, self.gait, self.travel()
-        self.miss, self.clearance = travel - self.command, self.soles[..., 2] - self.ground(self.soles)
+        self.miss += (travel - self.command - self.miss) * self.dt / (self.dt + self.description.averaging)
+        self.clearance = self.soles[..., 2] - self.ground(self.soles)
+        self.next_push -= (DRILL - 1) * self.is_drilled
+        self.lasted += self.dt
         self.phase = (self.phase + self.dt * np.interp(self.command[:, 0], *gait.cadences.T)) % 1
         self.unsettled = np.where(np.hypot(*travel[:, :2].T) > JOLTED, SETTLING, self.unsettled - self.dt).clip(0)
         from_top = np.abs((self.phase[:, None] - gait.phases + 0.5) % 1 - 0.5) / gait.airborne
         is_stepping = self.command.any(1) | (self.unsettled > 0)
         self.arc = is_stepping[:, None] * (from_top < 0.5) * np.cos(np.pi * from_top)
 
-        self.info = dict(command=self.command.copy(), velocity_error=self.miss, foot_heights=self.clearance)
+        self.info = dict(command=self.command.copy(), velocity_error=travel - self.command, foot_heights=self.clearance)
         self.info["steps_taken"] = (self.flight > 0).sum(1)
         if self.terrain:
             self.terrain.follow(self.xpos[:, root, :2])
@@ -182,7 +205,8 @@ class Robots(Legged):
         actor = [self.frames.reshape(self.num_envs, -1)]
         critic = [self.sense(slice(None)), unseen, self.touching, self.dynamics]
         if self.has_clock:
-            critic += [self.soles[..., 2] - self.ground(self.soles), np.c_[self.unsettled, self.style_share]]
+            critic += [self.soles[..., 2] - self.ground(self.soles), self.miss]
+            critic.append(np.c_[self.unsettled, self.style_share, self.is_drilled])
         if self.scanned != "none":
             critic.append(scan := self.scan())
             actor += [scan + self.scan_noise] * (self.scanned == "actor")
@@ -243,7 +267,7 @@ class Robots(Legged):
             if apart not in ({0}, {0.5}):
                 raise KitError("mirroring needs a gait whose left and right feet move together, or half a cycle apart")
             sign = 1 if apart == {0} else -1
-            frame, rhythm = joined(frame, (range(3), [sign, sign, 1])), [feet, (range(2), 1)]
+            frame, rhythm = joined(frame, (range(3), [sign, sign, 1])), [feet, (range(3), [1, -1, -1]), (range(3), 1)]
         return {
             "policy": joined(*[frame] * self.description.history, *scan * (self.scanned == "actor")),
             "critic": joined(frame, unseen, feet, (range(4), 1), *rhythm, *scan),

@@ -52,7 +52,7 @@ class Terrain:
         self.boxes = [task.batch.expand(f"geom_{name}")[:, tiles_of(task.model)] for name in ("pos", "quat", "size")]
 
     def restart(self) -> None:
-        """At full size, so that an evaluation, which has one episode for each seed, knows no curriculum."""
+        """At full size."""
         for levels in self.levels.values():
             levels[:] = 1
 

@@ -69,9 +69,10 @@ class Performers(Legged):
         self.trial: tuple[int, int] | None = None
         self.is_aided = True
 
-    def practise(self, share: float, weights: Sequence[float]) -> None:
+    def practise(self, share: float, weights: Sequence[float]) -> Practice:
         """For training: short episodes, of which `share` start within a clip. Others go from stand to stand."""
         self.practice = Practice(self.spans, self.dt, share, np.array(weights or [1.0] * len(self.spans)))
+        return self.practice
 
     def try_clip(self, clip: int, whole: bool = False, aided: bool = True) -> None:
         """For scoring: every episode is this clip, from first frame to last, or `whole`, from stand to stand. Unless

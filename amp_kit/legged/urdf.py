@@ -9,10 +9,6 @@ READABLE = ".stl", ".obj", ".msh"
 TIMESTEP = 0.005  # a URDF has none
 
 
-def is_urdf(path: str) -> bool:
-    return path.lower().endswith(".urdf")
-
-
 def parse(path: str) -> ElementTree.Element:
     try:
         return ElementTree.parse(path).getroot()

@@ -56,7 +56,7 @@ def read_rows(text: str, separator: str) -> tuple[list[list[str]], np.ndarray, l
         if not rows and 2 * values.count(None) >= len(values):  # a title, a comment or the columns' names
             titles.append(cells[cells[0] == "#" :])  # NumPy puts that before a header
             continue
-        if not rows and (counted := [x for x in values if x is not None]) == list(range(len(counted))):
+        if not rows and (counted := [x for x in values if x is not None]) == list(np.arange(len(counted)) + counted[0]):
             continue  # the header that pandas gives to unnamed columns
         words = {
             i: f"line {line}, column {i + 1}: {cells[i]!r:.40} is not a number"
@@ -78,9 +78,8 @@ def read_rows(text: str, separator: str) -> tuple[list[list[str]], np.ndarray, l
 
 
 def is_index(column: np.ndarray) -> bool:
-    """Whether it counts up evenly in whole numbers, as no robot's position in metres does."""
-    steps = np.diff(column)
-    return bool((column % 1 == 0).all() and steps[0] >= 1 and (steps == steps[0]).all())
+    """Whether it counts up in whole numbers, with a gap or a new start at most, as no position in metres does."""
+    return bool((column % 1 == 0).all() and np.median(np.diff(column)) >= 1)
 
 
 def read_table(text: str, separator: str, notes: list[str], fps: float | None = None) -> JointMotion:

@@ -128,6 +128,20 @@ def test_the_style_is_waived_for_commands_that_no_clip_is_near(amp):
         assert learned(-0.6, 0.0).equal(learned(-0.6, 0.9))
 
 
+@pytest.mark.filterwarnings("error:.*trained with another")
+@pytest.mark.parametrize("wrappers", ["{}", '{"ClipReward": {"max_reward": 0.5}}'])
+def test_a_checkpoint_keeps_its_clips_clock_without_them(amp, reference, wrappers, capsys):
+    flags = dict(motions=(write_walk(cadence=1),), env_wrappers=wrappers, mirror=True, style_weight=0)
+    result = amp.train(**on_the_dog(max_episode_steps=50), **flags)["eval"]
+    assert 1 <= amp.load_checkpoint("run/latest.pt")["run"]["deployment"]["cadence"][2][1] < 1.25
+    Path("walk.npz").rename("moved.npz")
+    reference.main(["--checkpoint", "run/latest.pt", "--evaluate"])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1]) == pytest.approx(result)
+    assert score(capsys, "--motions", "moved.npz", "--episodes", "1", "--seconds", "3")[
+        "clip_cadence"
+    ] == pytest.approx(1, abs=0.02)
+
+
 def test_the_discriminator_is_shown_the_clip_that_suits_the_commands(amp):
     args = amp.Args(**on_the_dog(forward=2), motions=(write_walk("slow.npz"), write_walk("fast.npz", speed=2)))
     amp.add_amp_group(envs := amp.make_envs(args, 4), args)

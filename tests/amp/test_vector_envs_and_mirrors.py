@@ -191,7 +191,7 @@ def test_the_images_of_a_lopsided_policy_do_not_blow_up_its_update(amp):
         ({"env_kwargs": {"mirror": {"command": [[0, 0], [1, 1]]}}}, "the 1 numbers of 'command'"),
         ({"env_kwargs": {"mirror": {"action": [[*range(1, 11), 0], [1] * 11]}}}, "which undo themselves"),
         ({"env_kwargs": {"mirror": {"action": [[*range(11)], [-1] * 11]}}}, "bounds of the actions differ"),
-        ({"env_id": PLANAR, "env_wrappers": SINGLE}, "without --mirror"),
+        ({"env_id": PLANAR, "env_wrappers": {"RescaleAction": {"min_action": 0, "max_action": 1}}}, "--no-mirror"),
         (DOG | {"env_kwargs": DOG["env_kwargs"] | {"damping": {"*left*": 1}}}, "symmetric damping"),
     ],
 )

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from amp_kit.legged.commands import KINDS, Coverage, draw_command, kind_of
 from amp_kit.legged.description import read_description
-from amp_kit.legged.gait import measure_stride, travel_of
+from amp_kit.legged.gait import clip_stride, measure_stride, travel_of
 from amp_kit.loading import load_motion
 from ppo_kit.errors import KitError
 
@@ -61,11 +61,23 @@ def clock_rate(envs):
 
 
 def test_the_clock_has_the_clip_s_cadence_and_order_of_feet_unless_the_description_has_its_own():
-    pace = write_walk(cadence=1.2, legs=(0, 0.5, 0, 0.5))
-    trots, paces = robots(forward=0.6), robots(forward=0.6, motions=[pace])
+    trots, paces, hurries = robots(forward=0.6), robots(forward=0.6), robots(cadence=3)
+    pace = load_motion(write_walk(cadence=1.2, legs=(0, 0.5, 0, 0.5)), trots.model, trots.dt)
+    paces.walk_like([clip_stride(trots.robot, pace, trots.dt)])
+    hurries.load_state_dict(paces.state_dict())
     assert trots.gait.phases.tolist() == [0, 0.5, 0.5, 0] and paces.gait.phases.tolist() == [0, 0.5, 0, 0.5]
     assert 1.2 <= clock_rate(paces) < 1.25 * 1.2 < clock_rate(trots)
-    assert clock_rate(robots(motions=[pace], cadence=3)) == pytest.approx(3)
+    assert clock_rate(hurries) == pytest.approx(3) and hurries.gait.phases.tolist() == [0, 0.5, 0, 0.5]
+
+
+@pytest.mark.parametrize("frame", [10, 17, 25, 33])
+def test_a_start_from_a_clip_sets_the_clock_and_the_command_by_its_stride(frame):
+    envs, times = robots(1, randomize=False, cadence=1.5), np.array([frame - 1, frame])[:, None] / 50
+    qpos = np.tile(envs.robot.standing, (2, 1))
+    qpos[:, 7::2] -= 0.3 * np.sin(2 * np.pi * (1.5 * times - envs.gait.phases))  # a foot passes forward at its phase
+    envs.draw_start = lambda _: (qpos[1], np.r_[0.55, np.zeros(5), 50 * (qpos[1] - qpos[0])[7:]])
+    envs.reset(seed=0)
+    assert envs.command[0].tolist() == [0.55, 0, 0] and envs.phase[0] == pytest.approx(1.5 * frame / 50, abs=0.03)
 
 
 def test_the_feet_are_asked_to_step_only_under_a_command_or_after_a_jolt():
@@ -104,7 +116,8 @@ def test_clips_are_weighted_by_the_commands_that_are_near_them(forward, slow_sha
     assert (slow.sum(), fast.sum()) == pytest.approx((slow_share, 1 - slow_share), abs=0.1)
 
 
+@pytest.mark.parametrize("speed", [0.06, 0.2])
 @pytest.mark.parametrize("keys", [{}, JOYSTICK])
-def test_a_clip_that_goes_nowhere_is_said_to_be_far_from_the_commands(keys):
+def test_a_clip_that_goes_nowhere_is_said_to_be_far_from_the_commands(keys, speed):
     with pytest.warns(UserWarning, match="No clip is near the commands.*Track-v0"):
-        coverage(dict(speed=0.06)).weights(read_description(DOG, **keys), ["dance"])
+        coverage(dict(speed=speed)).weights(read_description(DOG, **keys), ["dance"])

@@ -134,6 +134,12 @@ def test_a_wrapper_s_push_takes_effect_and_its_change_of_the_model_is_refused():
         env.step(np.zeros(8))
 
 
+def test_a_robot_that_a_wrapper_puts_elsewhere_has_not_travelled():
+    env = single(push=0, forward=0)
+    env.unwrapped.data.qpos[0] += 1
+    assert np.abs(env.step(np.zeros(8))[4]["velocity_error"]).max() < 0.5 and env.unwrapped.data.qpos[0] > 0.9
+
+
 class Paid(Robots):
     def __init__(self, num_envs, bonus, **keys):
         super().__init__(num_envs, **keys)

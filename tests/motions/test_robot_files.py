@@ -113,7 +113,7 @@ def test_a_table_as_pandas_writes_it_is_read_as_the_clean_one(tmp_path, header, 
         for row, word in ((names, "take"), *((row, "walk 1") for row in rows)):
             row.insert(label, word)
     if index is not None:
-        names, rows = ["", *names], [[index + 2 * i, *row] for i, row in enumerate(rows)]
+        names, rows = ["", *names], [[index + 2 * (i % 50), *row] for i, row in enumerate(rows)]
     text = "\n".join(",".join(map(str, row)) for row in [names] * (header != "none") + rows)
     np.testing.assert_allclose(convert(tmp_path, text.encode(), fps=kit.FPS).qpos, limp(), atol=1e-6)
 
@@ -168,6 +168,11 @@ def test_a_loop_is_repeated_only_if_its_ends_meet(tmp_path):
     np.testing.assert_allclose(looped.qpos[:73], limp(), atol=0.01)
     half = convert(tmp_path, kit.mimickit(limp()[:19], loop_mode=1))
     assert len(half.qpos) == 19 and any("played once" in note for note in half.notes)
+
+
+def test_a_cycle_that_is_cut_from_a_longer_file_can_be_made_a_loop(tmp_path):
+    looped = convert(tmp_path, kit.gmr(limp()[:60]), loop=True, start=0.2, end=1.4)
+    assert looped.loops and len(looped.qpos) > 4 * kit.FPS
 
 
 def test_a_loop_s_seam_makes_no_jump(tmp_path):

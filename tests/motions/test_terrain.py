@@ -63,6 +63,12 @@ def test_the_scan_shows_the_steps_ahead_to_whom_it_is_given(who, sees):
     assert [key for key, x in steps.observe().items() if np.ptp(x - flat.observe()[key]) > 0.07] == sees
 
 
+def test_a_policy_for_terrain_can_be_tried_on_a_flat_floor():
+    steps = robots(terrain={"steps": 0.08}, height_scan="actor")
+    for flat in (robots(terrain={"steps": 0}, height_scan="actor"), robots(height_scan="actor")):
+        assert flat.single_observation_space == steps.single_observation_space and np.ptp(flat.scan(), 1).max() == 0
+
+
 def test_the_scan_turns_with_the_robot_and_is_mirrored():
     envs = on({"steps": 0.08}, height_scan="actor")
     carry(envs, 4 * envs.robot.tread + 0.01)

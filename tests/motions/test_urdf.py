@@ -71,6 +71,14 @@ def test_visual_meshes_are_shown_if_they_can_be_read_and_otherwise_the_collision
     assert np.count_nonzero(model.geom_group[1:] < 3) == drawn
 
 
+def test_a_robot_that_would_lie_on_its_belly_is_refused():
+    keys = write_urdf()
+    Path(keys["model"]).write_text(Path(keys["model"]).read_text().replace("0 0 -0.25", "0.25 0 0"))
+    with pytest.raises(KitError, match="would stand on base, which is no foot. Give a default_pose"):
+        robots(**keys)
+    assert "stands 0.23 m high on FR_leg" in robots(**keys, default_pose=1.0).introduction
+
+
 def test_a_broken_urdf_is_refused_with_the_cause():
     with pytest.raises(KitError, match=r"the collision mesh package://table_description/meshes/hull\.stl is not near"):
         robots(**write_urdf(collision="hull.stl"))

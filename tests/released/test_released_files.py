@@ -88,8 +88,9 @@ def test_a_robot_s_run_scores_exports_and_resumes_in_the_task_that_it_was_traine
     amp.main(["--checkpoint", "run/latest.pt", "--evaluate", "--no-cuda", "--export", "policy.onnx"])
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert result["episodic_return"] == pytest.approx(summary()["eval"]["episodic_return"], rel=0.02)
-    ranges = onnxruntime.InferenceSession("policy.onnx").get_modelmeta().custom_metadata_map["command_ranges"]
-    assert json.loads(ranges)[0] == {"g1": [0.3, 0.8], "dog": [0.4, 0.8]}[robot]
+    told = onnxruntime.InferenceSession("policy.onnx").get_modelmeta().custom_metadata_map
+    assert told["clip_targets"] == "false" and "joint_limits" in told and "cadence" not in told
+    assert json.loads(told["command_ranges"])[0] == {"g1": [0.3, 0.8], "dog": [0.4, 0.8]}[robot]
 
     gamma = saved()["args"]["gamma"]
     amp.main([*releases.ROBOTS[robot], *releases.ROBOT_FLAGS, "--total-timesteps", "256", "--no-compile"])
