@@ -56,11 +56,11 @@ _WALKING = dict(
     eval_interval=200,
     eval_episodes=16,
 )
-_G1_WALKING = _WALKING | dict(total_timesteps=5_000_000, init_std=0.15, std_bonus=0.2, gamma=0.98, mirror=True, reuse=2)
+_G1_WALKING = _WALKING | dict(total_timesteps=5_000_000, init_std=0.13, std_bonus=0.18, mirror=True, reuse=2)
 _TRACKING = dict(
     total_timesteps=20_000_000,
     stop_early=True,
-    stop_success=0.75,
+    stop_success=0.6,
     num_envs=128,
     stagger=False,
     style_weight=0.0,

@@ -135,7 +135,7 @@ WALKING = {speed: 0.33, turning: 0.2, swing: 0.25, contacts: 0.3, footing: 0.1}
 WALKING |= {upright: 0.08, height: 0.03, posture: 0.05}
 PERFORMING = {bodies: 0.25, balance: 0.2, heights: 0.15, joints: 0.1, orientation: 0.15, velocity: 0.15}
 WEIGHTS: dict[str, dict[Callable, float]] = {
-    "walk": WALKING | SHARED | {action_rate: -0.15, foot_slip: -0.04, impact: -0.05, alive: -0.25},
+    "walk": WALKING | SHARED | {action_rate: -0.15, foot_slip: -0.04, impact: -0.05, alive: -0.35},
     "track": PERFORMING | SHARED,
 }
 

@@ -225,6 +225,13 @@ def test_the_least_squares_style_reward(amp):
     assert reward([0.0], "bce").item() == pytest.approx(math.log(2))
 
 
+@pytest.mark.parametrize(("side", "slope"), [("clips", 2), ("policy", 6)])
+def test_the_gradient_penalty_is_taken_at_the_side_that_is_asked(amp, side, slope):
+    args = amp.args(disc_penalty_at=side)
+    _, metrics = amp.discriminator_loss(torch.square, torch.full((5, 1), 3.0), torch.ones(5, 1), args)
+    assert metrics["grad_penalty"] == slope**2
+
+
 def test_the_gradient_penalty_is_half_the_weight_times_the_squared_slope(amp):
     net = torch.nn.Linear(2, 1, bias=False)
     net.weight.data[:] = torch.tensor([3.0, 4.0])

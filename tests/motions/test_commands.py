@@ -90,6 +90,20 @@ def test_the_feet_are_asked_to_step_only_under_a_command_or_after_a_jolt():
     assert steps_asked(forward=0.5) and steps_asked(forward=0, jolt=0.6) and not steps_asked(forward=0)
 
 
+@pytest.mark.parametrize(("curriculum", "pushes"), [(True, [2, 7, 2]), (False, [2, 2, 2])])
+def test_a_copy_that_has_lasted_is_pushed_more_often_until_it_is_seeded_again(curriculum, pushes):
+    envs = robots(1, push=1e-6, push_interval=0.4, max_episode_steps=50, curriculum=curriculum)
+
+    def count():
+        due = [envs.next_push[0] for _ in range(49) if hold(envs, 1)]
+        hold(envs, 1)
+        return np.count_nonzero(np.diff(due) > 0)
+
+    first, second = count(), count()
+    envs.reset(seed=0)
+    assert [first, second, count()] == pushes
+
+
 def test_a_gait_s_rewards_are_refused_without_a_clock():
     with pytest.raises(KitError, match="swing and contacts must be 0"):
         robots(cadence=0)

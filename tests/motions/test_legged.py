@@ -21,6 +21,7 @@ from ppo_kit.errors import KitError
 
 DOG_XML = Path(DOG).with_suffix(".xml").read_text()
 ANT = str(Path(gym.__file__).parent / "envs" / "mujoco" / "assets" / "ant.xml")
+NO_CLOCK = {"swing": 0, "contacts": 0}
 G1 = pytest.param("G1-v0", {}, marks=needs_g1)
 
 
@@ -201,7 +202,14 @@ def test_the_history_is_oldest_first_and_starts_afresh_with_each_episode():
 @pytest.mark.parametrize("wrong", [{"forward": 0.0}, {"sideways": 0.3}, {"turn": -0.8}])
 def test_the_reward_is_highest_at_the_command_in_the_robot_s_own_heading(wrong):
     def reward(**command):
-        envs = robots(1, randomize=False, **dict(forward=0.5, sideways=-0.2, turn=0.8) | command)
+        envs = robots(
+            1,
+            randomize=False,
+            averaging=0,
+            cadence=0,
+            rewards=NO_CLOCK,
+            **dict(forward=0.5, sideways=-0.2, turn=0.8) | command,
+        )
         envs.draw_start = lambda _: (
             [0, 0, 5, 0.5**0.5, 0, 0, 0.5**0.5, *envs.default_pose],
             [0.2, 0.5, 0, 0, 0, 0.8, *[0] * 8],
@@ -229,8 +237,8 @@ def test_the_mirror_image_of_a_step_is_the_step_of_the_mirror_image(env_id, keys
     starts = [(qpos, 0) for qpos in (pose, mirror_qpos(envs.model, pose[None])[0])]
     envs.draw_start = lambda _: starts.pop(0)
     envs.reset(seed=0)
-    envs.command[1], envs.phase[1] = envs.command[0] * [1, -1, -1], envs.phase[0] + 0.5
-    envs.frames[:] = envs.sense(slice(None))[:, None]
+    envs.command[:], envs.phase[:] = [[0.5, 0.2, 0.3], [0.5, -0.2, -0.3]], [0.1, 0.6]
+    envs.frames[:], envs.miss[:] = envs.sense(slice(None))[:, None], 0
 
     def image(key, x):
         return x[envs.mirror[key][0]] * np.array(envs.mirror[key][1])

@@ -212,6 +212,25 @@ def test_a_start_always_leaves_a_step_to_take_in_its_own_clip(lengths, seed):
     assert not {practice.draw(rng) for _ in range(200)} & set(spans[:, 2])
 
 
+def test_confidence_comes_as_failures_go():
+    practice, frames = Practice(np.array([[0, 80, 999]]), 0.02, 0.9, np.ones(1)), np.arange(1000)
+    for failing, wanted in ((frames % 50 == 0, 0), (frames == 700, 1), (frames % 50 == 0, 0)):
+        for _ in range(300):
+            practice.count(frames, failing)
+        assert practice.confidence == pytest.approx(wanted, abs=0.1)
+
+
+def test_with_confidence_a_stagger_ends_no_training_episode_and_pushes_come_sooner():
+    def stagger(confidence):
+        envs = performers(write_clip(), randomize=True, push_interval=100)
+        envs.practise(0, ()).confidence = confidence
+        envs.reset(seed=0)
+        envs.data.qvel[0, 1], envs.data.qpos[0, 2], due = 0.8, envs.data.qpos[0, 2] + 0.01, envs.next_push[0]
+        return envs.advance(np.zeros((1, 8)))[1][0], due - envs.next_push[0]
+
+    assert stagger(0) == (True, pytest.approx(0, abs=0.01)) and stagger(1) == (False, pytest.approx(2, abs=0.01))
+
+
 def test_several_clips_are_practised_by_their_weights():
     envs = performers(write_clip("short.npz"), write_clip("long.npz", seconds=6), count=400)
     envs.practise(0.9, (3, 1))
