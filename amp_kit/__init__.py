@@ -38,7 +38,7 @@ for _name, _kwargs in (("Track", {}), ("G1Track", _G1)):
     )
 
 _WALKING = dict(
-    total_timesteps=2_000_000,
+    total_timesteps=1_200_000,
     num_envs=128,
     num_steps=32,
     reuse=4,
@@ -56,7 +56,9 @@ _WALKING = dict(
     eval_interval=200,
     eval_episodes=16,
 )
-_G1_WALKING = _WALKING | dict(total_timesteps=5_000_000, init_std=0.13, std_bonus=0.18, mirror=True, reuse=2)
+_G1_WALKING = _WALKING | dict(
+    total_timesteps=5_000_000, init_std=0.13, std_bonus=0.18, desired_kl=0.08, mirror=True, reuse=2
+)
 _TRACKING = dict(
     total_timesteps=20_000_000,
     stop_early=True,

@@ -14,7 +14,7 @@ from amp_kit.legged.terrain import SCAN, Terrain
 from amp_kit.twins import MIRROR, twin_joints
 from ppo_kit.errors import KitError
 
-JOLTED, SETTLING = 0.3, 0.5  # m/s at which a robot that was told to stand is to step, and for how many seconds more
+JOLTED, SETTLING = 0.25, 0.3  # m/s at which a robot that was told to stand is to step, and for how many seconds more
 SCAN_NOISE = 0.01
 DRILL = 3  # times as many pushes, for a copy whose last episode lasted through some
 
@@ -146,7 +146,7 @@ class Robots(Legged):
         self.next_push -= (DRILL - 1) * self.is_drilled
         self.lasted += self.dt
         self.phase = (self.phase + self.dt * np.interp(self.command[:, 0], *gait.cadences.T)) % 1
-        self.unsettled = np.where(np.hypot(*travel[:, :2].T) > JOLTED, SETTLING, self.unsettled - self.dt).clip(0)
+        self.unsettled = np.where(np.hypot(*self.miss[:, :2].T) > JOLTED, SETTLING, self.unsettled - self.dt).clip(0)
         from_top = np.abs((self.phase[:, None] - gait.phases + 0.5) % 1 - 0.5) / gait.airborne
         is_stepping = self.command.any(1) | (self.unsettled > 0)
         self.arc = is_stepping[:, None] * (from_top < 0.5) * np.cos(np.pi * from_top)

@@ -21,8 +21,9 @@ def add_tiles(spec: mujoco.MjSpec, floor: mujoco.MjsGeom, solids: np.ndarray, tr
     for geom in solids:
         spec.geoms[geom].conaffinity |= TILES
     contact = dict(contype=TILES, conaffinity=0, condim=3, priority=2, friction=floor.friction, solref=floor.solref)
+    below = floor.pos - [0, 0, 3 * tread]  # no further: the cameras' near plane goes with the model's extent
+    shape = dict(type=mujoco.mjtGeom.mjGEOM_BOX, size=[tread] * 3, pos=below, quat=[1, 0.1, 0, 0])
     for number in range(side**2):
-        shape = dict(type=mujoco.mjtGeom.mjGEOM_BOX, size=[tread] * 3, pos=[0, 0, -100], quat=[1, 0.1, 0, 0])
         spec.worldbody.add_geom(name=f"#tile {number}", rgba=[0.72, 0.62, 0.48, 1], **shape, **contact)
     spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_MIDPHASE.value  # its tree has them where they first were
 
