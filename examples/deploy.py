@@ -112,6 +112,12 @@ def read_script(path: str) -> np.ndarray:
     return rows
 
 
+def cadence(meta: dict[str, Any], command: np.ndarray) -> float:
+    straight, on_the_spot = np.interp(command[0], *np.transpose(meta["cadence"])), meta["cadence"][0][1]
+    swerve = min(np.hypot(command[1], command[2] / 2) / meta["swerving"], 1)
+    return straight + swerve * max(on_the_spot - straight, 0)
+
+
 def walk(policy: Policy, robot: Robot, script: np.ndarray) -> dict[str, Any]:
     """A command beyond those of training is cut down to them, as a joystick's must be. Zero may always mean "stand"."""
     meta, phase, results = policy.meta, 0.0, []
@@ -128,7 +134,7 @@ def walk(policy: Policy, robot: Robot, script: np.ndarray) -> dict[str, Any]:
             terms |= dict(joint_positions=pose - default, joint_velocities=rate)
             if "cadence" in meta:
                 terms["clock"] = [np.sin(2 * np.pi * phase), np.cos(2 * np.pi * phase), command.any()]
-                phase += meta["control_period"] * np.interp(command[0], *np.transpose(meta["cadence"]))
+                phase += meta["control_period"] * cadence(meta, command)
             x, y, z = robot.base.qpos[:3]
             scan = [z - robot.ground(place) - robot.height for place in complex(x, y) + facing * points]
             robot.hold(policy.targets(default, terms, scan))

@@ -15,6 +15,7 @@ from amp_kit.legged.description import Description
 
 SLOWEST, FASTEST = 0.4, 5.0  # cycles a second
 TRAVELLING = 0.15  # m/s, beyond which a clip goes somewhere
+SWERVING = 0.2  # m/s to the side, or twice that in rad/s, at which a clip's cadence no longer counts
 HASTE = 1.15  # over a clip's cadence. A robot is less steady than a person, and its next step must not be far off.
 
 
@@ -31,6 +32,12 @@ class Gait(NamedTuple):
     airborne: float
     phases: np.ndarray
 
+    def cadence(self, commands: np.ndarray) -> np.ndarray:
+        """Told to turn or to step aside, it steps at least as quickly as it does on the spot, as a person does."""
+        straight, on_the_spot = np.interp(commands[..., 0], *self.cadences.T), self.cadences[0, 1]
+        swerve = np.minimum(np.hypot(commands[..., 1], commands[..., 2] / 2) / SWERVING, 1)
+        return straight + swerve * np.maximum(on_the_spot - straight, 0)
+
 
 def measure_stride(heights: np.ndarray, dt: float) -> Stride:
     """From the feet's (T, F) heights, by the frequency at which they rise and fall the most."""
@@ -42,7 +49,7 @@ def measure_stride(heights: np.ndarray, dt: float) -> Stride:
     aloft = (heights > (low + high) / 2).mean()
     phases = np.angle(waves[peak, 0] * waves[peak].conj()) / (2 * np.pi) % 1
     return Stride(
-        float(rates[peak]), float((high - low).mean()), float(np.clip(1.6 * aloft, 0.42, 0.7)), phases.tolist()
+        float(rates[peak]), float((high - low).mean()), float(np.clip(1.6 * aloft, 0.38, 0.7)), phases.tolist()
     )
 
 

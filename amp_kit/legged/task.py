@@ -9,7 +9,7 @@ import numpy as np
 from amp_kit.legged.base import ACTION_LIMIT, Legged, Sensed
 from amp_kit.legged.commands import Coverage, draw_command
 from amp_kit.legged.description import COMMANDS
-from amp_kit.legged.gait import Stride, choose_gait
+from amp_kit.legged.gait import SWERVING, Stride, choose_gait
 from amp_kit.legged.terrain import SCAN, Terrain
 from amp_kit.twins import MIRROR, twin_joints
 from ppo_kit.errors import KitError
@@ -111,7 +111,7 @@ class Robots(Legged):
             reach.append((self.soles[copy] - self.xpos[copy, self.robot.root]) @ ahead - self.robot.stance[:, 0])
         ranges = np.array([self.description.span(key) for key in COMMANDS]).T
         self.tell(copy, self.rngs[copy], np.clip([qvel[self.linear] @ ahead, 0, 0], *ranges))
-        rate = 2 * np.pi * np.interp(self.command[copy, 0], *self.gait.cadences.T)
+        rate = 2 * np.pi * self.gait.cadence(self.command[copy])
         swings = (reach[1] - reach[0]) / self.dt + 1j * rate * reach[1]  # each turns once a cycle, from its foot's top
         self.phase[copy] = np.angle(swings @ np.exp(2j * np.pi * self.gait.phases)) / (2 * np.pi) % 1
 
@@ -145,7 +145,7 @@ class Robots(Legged):
         self.clearance = self.soles[..., 2] - self.ground(self.soles)
         self.next_push -= (DRILL - 1) * self.is_drilled
         self.lasted += self.dt
-        self.phase = (self.phase + self.dt * np.interp(self.command[:, 0], *gait.cadences.T)) % 1
+        self.phase = (self.phase + self.dt * gait.cadence(self.command)) % 1
         self.unsettled = np.where(np.hypot(*self.miss[:, :2].T) > JOLTED, SETTLING, self.unsettled - self.dt).clip(0)
         from_top = np.abs((self.phase[:, None] - gait.phases + 0.5) % 1 - 0.5) / gait.airborne
         is_stepping = self.command.any(1) | (self.unsettled > 0)
@@ -160,14 +160,15 @@ class Robots(Legged):
             self.info["log"] = {f"level_{kind}": levels.mean() for kind, levels in self.terrain.levels.items()}
         return self.fallen() | (self.base_height() < 0.5 * self.height) | (self.xmat[:, root, 2, 2] < 0.5)
 
-    def ground(self, points: np.ndarray) -> Any:
-        """Its height under (N, any, 3)."""
-        return self.terrain.heights(slice(None), points[..., :2]) if self.terrain else self.floor
+    def ground(self, points: np.ndarray) -> np.ndarray:
+        """(N, K): its height under (N, K, 2 or 3)."""
+        if not self.terrain:
+            return np.full(points.shape[:2], self.floor)
+        return self.terrain.heights(slice(None), points[..., :2])
 
     def base_height(self) -> np.ndarray:
         """(N,) above the ground under the feet."""
-        under = self.ground(self.soles).mean(1) if self.terrain else self.floor
-        return self.xpos[:, self.robot.root, 2] - under
+        return self.xpos[:, self.robot.root, 2] - self.ground(self.soles).mean(1)
 
     def facing(self) -> np.ndarray:
         """(N,) the base's heading, as a complex number of length 1."""
@@ -228,7 +229,7 @@ class Robots(Legged):
         told: dict[str, Any] = {"command_ranges": [self.description.span(key) for key in COMMANDS]}
         told["stands"] = self.description.standing_share > 0
         if self.has_clock:
-            told["cadence"] = self.gait.cadences.tolist()
+            told |= dict(cadence=self.gait.cadences.tolist(), swerving=SWERVING)
         if self.scanned == "actor":
             told["scan_points"] = (self.robot.tread * SCAN).round(4).tolist()
         return super().deployment | told

@@ -151,7 +151,7 @@ def test_clips_are_drawn_by_weight_not_length_and_no_window_spans_two(amp):
 def test_no_window_of_the_policy_s_spans_a_reset(amp):
     args, envs, agent, motions = setting(amp, {"fps": 10, "features": np.ones((5, 1))}, env_id="probes:TwoStates-v0")
     prior = amp.MotionPrior(motions, None, args, torch.device("cpu"))
-    prior.learn(prior.windows_of(amp.rollout(args, envs, agent), envs.layout))
+    prior.learn(prior.windows_of(amp.rollout(args, envs, agent)))
     assert prior.replay[:, 0].unique().tolist() == [0, 1] and prior.replay[:, 1].unique().tolist() == [1]
 
 

@@ -174,18 +174,18 @@ def test_an_export_keeps_its_metadata_under_wrappers_that_leave_the_policy_s_mea
 
 
 def test_deploy_gives_the_policy_what_its_env_does_through_a_script_of_commands(fast, monkeypatch):
-    keys = dict(forward=[0, 1], randomize=False, history=2, terrain={"steps": 0.05}, height_scan="actor")
+    keys = dict(forward=[0, 1], turn=[0, 1], randomize=False, history=2, terrain={"steps": 0.05}, height_scan="actor")
     fast.train(**on_the_dog(**keys), export="dog.onnx", learning_rate=1e-4, desired_kl=None)
     seen, run = [], onnxruntime.InferenceSession.run
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *a: seen.append(a[2]["obs"][0]) or run(*a))
-    Path("drive.txt").write_bytes(b"\xef\xbb\xbf# first stand\r\n0.1 0 0 0\r\n\r\n0.2, 0.5, 0, 0  # then go")
+    Path("drive.txt").write_bytes(b"\xef\xbb\xbf# first stand\r\n0.1 0 0 0\r\n\r\n0.2, 0.5, 0, 0.2  # then go")
     result = runpy.run_path(str(ROOT / "examples" / "deploy.py"))["drive"]("dog.onnx", script="drive.txt")
-    assert [part["command"] for part in result["commands"]] == [[0, 0, 0], [0.5, 0, 0]] and len(seen) == 15
+    assert [part["command"] for part in result["commands"]] == [[0, 0, 0], [0.5, 0, 0.2]] and len(seen) == 15
 
     envs, policy = robots(1, **keys, physics_step=0.001), fast.load_policy("run/latest.pt")
     envs.terrain.patterns[:] = envs.phase[:] = 0
     for step, theirs in enumerate(seen):
-        envs.command[0] = 0.5 * (step >= 5), 0, 0
+        envs.command[0] = (0.5, 0, 0.2) if step >= 5 else 0
         envs.frames[:, -1 if step else 0 :] = envs.sense(slice(None))
         np.testing.assert_allclose(theirs, (obs := envs.observe())["policy"][0], atol=0.06)
         envs.step(policy(obs))

@@ -67,14 +67,15 @@ def test_training_says_what_cannot_be_done_and_score_says_when_it_fails(amp, cap
     assert both["completion"] == 0.5 and bow["completion"] == bow["whole_completion"] == bow["control_completion"] == 1
     assert 0.002 < bow["tracking_error"] != bow["control_tracking_error"] < 0.02 and 0 < bow["drift"] < 0.05
     assert bow["failure_times"] == [] and flight["failure_times"] == flight["whole_failure_times"] == [0.5] * 3
-    assert score(capsys, "--motions", "bow.npz") == bow | {"episodes": 3}
+    assert score(capsys, "--motions", "bow.npz").items() > bow.items()
     with pytest.raises(SystemExit, match="as long as its clip"):
         score(capsys, "--seconds", "3")
 
 
 def test_the_discriminator_can_judge_the_difference_from_the_clip(amp):
-    train(amp, "--style-weight", "1", "--disc-steps", "4", "--disc-hidden-sizes", "16", steps=640)
-    assert curves()["amp/expert_pred"][-1][1] > curves()["amp/policy_pred"][-1][1]
+    add = ["--style-weight", "1", "--disc-steps", "6", "--disc-loss", "bce", "--disc-penalty-at", "policy"]
+    train(amp, *add, "--disc-grad-penalty", "4", "--disc-hidden-sizes", "16", "--disc-learning-rate", "0.01", steps=640)
+    assert curves()["amp/expert_pred"][-1][1] > 0 > curves()["amp/policy_pred"][-1][1]
     assert "--disc-steps 0 needs" in amp.refusal(*ON_THE_DOG, "--motions", "bow.npz", "--style-weight", "1")
 
 

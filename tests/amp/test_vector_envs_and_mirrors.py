@@ -98,7 +98,7 @@ def test_longer_windows_run_on_across_rollouts_but_not_across_resets_or_clips(am
     def pairs(before, after, done):
         obs, final = (torch.tensor(x).float().view(4, 1, 1).expand_as(rollout.obs) for x in (before, after))
         ends = dict(terminated=torch.tensor(done).bool()[:, None], truncated=torch.zeros(4, 1).bool())
-        return prior.windows_of(rollout._replace(obs=obs, final_obs=final, **ends), envs.layout)[..., 0].tolist()
+        return prior.windows_of(rollout._replace(obs=obs, final_obs=final, **ends))[..., 0].tolist()
 
     assert pairs([1, 2, 3, 4], [2, 3, 4, 5], [0] * 4) == [[1, 1, 1, 2], [1, 1, 2, 3], [1, 2, 3, 4], [2, 3, 4, 5]]
     assert pairs([5, 6, 0, 1], [6, 7, 1, 2], [0, 1, 0, 0]) == [[3, 4, 5, 6], [4, 5, 6, 7], [0, 0, 0, 1], [0, 0, 1, 2]]

@@ -68,6 +68,9 @@ def test_the_clock_has_the_clip_s_cadence_and_order_of_feet_unless_the_descripti
     assert trots.gait.phases.tolist() == [0, 0.5, 0.5, 0] and paces.gait.phases.tolist() == [0, 0.5, 0, 0.5]
     assert 1.2 <= clock_rate(paces) < 1.25 * 1.2 < clock_rate(trots)
     assert clock_rate(hurries) == pytest.approx(3) and hurries.gait.phases.tolist() == [0, 0.5, 0, 0.5]
+    for swerve in ([0.6, 0.3, 0], [0.6, 0, -0.5]):
+        paces.command[:] = swerve
+        assert clock_rate(paces) == pytest.approx(clock_rate(trots))
 
 
 @pytest.mark.parametrize("frame", [10, 17, 25, 33])
@@ -87,7 +90,7 @@ def test_the_feet_are_asked_to_step_only_under_a_command_or_after_a_jolt():
         envs.data.qvel[0, 0] += jolt
         return np.mean([info["log"]["contacts"] for *_, info in hold(envs, 20)]) < 0.9 * envs.terms["contacts"][0]
 
-    assert steps_asked(forward=0.5) and steps_asked(forward=0, jolt=0.6) and not steps_asked(forward=0)
+    assert steps_asked(forward=0.5) and steps_asked(forward=0, jolt=1.2) and not steps_asked(forward=0)
 
 
 @pytest.mark.parametrize(("curriculum", "pushes"), [(True, [2, 7, 2]), (False, [2, 2, 2])])

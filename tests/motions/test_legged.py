@@ -183,7 +183,8 @@ def test_noise_reaches_the_actor_alone():
 
 
 def test_the_actor_cannot_see_where_the_robot_is_or_how_fast_it_goes():
-    moved, still = robots(randomize=False), robots(randomize=False)
+    keys = dict(randomize=False, cadence=0, rewards={"swing": 0, "contacts": 0})  # a start sets the clock and command
+    moved, still = robots(**keys), robots(**keys)
     state = moved.data.qpos[0].copy(), moved.data.qvel[0].copy()
     state[0][:7], state[1][:3] = (3, 4, 5, 0.6, 0, 0, 0.8), 1.0
     moved.draw_start = lambda _: state

@@ -159,8 +159,8 @@ def test_a_loop_goes_on_from_where_it_ended_and_each_lap_looks_the_same(trot):
     np.testing.assert_allclose(routine.cue[half], routine.cue[half + lap], atol=0.02)
 
     kit(["convert", "trot.pkl", "once.npz", *ON_THE_DOG])
-    kit(["convert", "trot.pkl", "part.npz", "--loop", "--end", "2", *ON_THE_DOG])
-    assert [clip.loops for clip in performers("once.npz", "part.npz", trot).clips] == [False, False, True]
+    kit(["convert", "trot.pkl", "part.npz", "--loop", "--end", "2", *ON_THE_DOG])  # the part is the cycle
+    assert [clip.loops for clip in performers("once.npz", "part.npz", trot).clips] == [False, True, True]
 
 
 def test_what_the_robot_cannot_do_is_said_with_its_time():
@@ -243,7 +243,7 @@ def test_several_clips_are_practised_by_their_weights():
 def test_both_tasks_weigh_and_log_reward_terms_and_draw_dynamics(env_id):
     clips = {"motions": [write_clip()]} if env_id == "Track-v0" else {}
     results = []
-    for rewards in ({}, {"action_rate": -0.5}):
+    for rewards in ({"action_rate": 0}, {"action_rate": -0.5}):
         envs = gym.make_vec(env_id, 2, description=DOG, rewards=rewards, **clips)
         envs.reset(seed=0)
         results.append(envs.step(np.full((2, 8), 2.0)))
