@@ -30,6 +30,7 @@ class Gait(NamedTuple):
     cadences: np.ndarray  # rows of a forward command and its cadence, to interpolate between
     lift: float
     airborne: float
+    longest_swing: float  # seconds. On one foot a robot topples, so it takes a slow stride's extra time on both.
     phases: np.ndarray
 
     def cadence(self, commands: np.ndarray) -> np.ndarray:
@@ -49,7 +50,7 @@ def measure_stride(heights: np.ndarray, dt: float) -> Stride:
     aloft = (heights > (low + high) / 2).mean()
     phases = np.angle(waves[peak, 0] * waves[peak].conj()) / (2 * np.pi) % 1
     return Stride(
-        float(rates[peak]), float((high - low).mean()), float(np.clip(1.6 * aloft, 0.38, 0.7)), phases.tolist()
+        float(rates[peak]), float((high - low).mean()), float(np.clip(1.6 * aloft, 0.42, 0.7)), phases.tolist()
     )
 
 
@@ -101,5 +102,6 @@ def choose_gait(description: Description, robot: Build, clips: list[tuple[float,
         cadences=np.array(sorted(knots.items())).round(3),
         lift=description.lift or round(float(lift), 3),
         airborne=float(np.mean([stride.airborne for stride in strides])),
+        longest_swing=1.4 * (height / 9.81) ** 0.5,
         phases=np.multiply(beats, strides[0].phases).round() / beats % 1,
     )

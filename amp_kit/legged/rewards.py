@@ -82,10 +82,7 @@ def contacts(task: Any) -> np.ndarray:
 
 def footing(task: Any) -> np.ndarray:
     """The feet's middle belongs under the centre of mass, and ahead of that where it goes faster than it is told."""
-    lean = task.centre + task.toppling * task.centre_velocity - task.soles.mean(1)
-    return near(
-        np.abs(lean @ [1, 1j, 0] / task.facing() - task.toppling * task.command @ [1, 1j, 0]), 0.1 * task.height
-    )
+    return near(np.abs(task.lean - task.toppling * task.command @ [1, 1j, 0]), 0.1 * task.height)
 
 
 def upright(task: Any) -> np.ndarray:

@@ -14,9 +14,10 @@ from amp_kit.legged.terrain import SCAN, Terrain
 from amp_kit.twins import MIRROR, twin_joints
 from ppo_kit.errors import KitError
 
-JOLTED, SETTLING = 0.25, 0.3  # m/s at which a robot that was told to stand is to step, and for how many seconds more
+FOOTHOLD = 0.08  # in standing heights: how far the capture point may be from one foot's middle without a step
+SETTLING = 0.3  # seconds for which a robot that is told to stand goes on stepping, once that point is back
 SCAN_NOISE = 0.01
-DRILL = 3  # times as many pushes, for a copy whose last episode lasted through some
+DRILL, STANDING_DRILL = 3, 6  # times as many pushes, for a copy whose last episode lasted through some
 
 
 class Robots(Legged):
@@ -89,7 +90,7 @@ class Robots(Legged):
         if from_clip and self.has_clock:
             self.go_on(copy)
         self.miss[copy] = -self.command[copy] * (not from_clip)
-        self.is_drilled[copy] = wanted.curriculum and self.lasted[copy] > wanted.span("push_interval")[1]
+        self.is_drilled[copy] = wanted.curriculum and self.lasted[copy] > np.mean(wanted.push_interval)
         self.lasted[copy] = 0
         if self.terrain:
             if self.asked[copy]:
@@ -139,15 +140,23 @@ class Robots(Legged):
         return rewards, self.has_fallen.copy()
 
     def judge(self) -> np.ndarray:
-        """Also, for each foot: its `clearance` above the ground, and the `arc` that the clock asks of it, 0 to 1."""
+        """Also, for each foot: its `clearance` above the ground, and the `arc` that the clock asks of it, 0 to 1.
+        The `lean` is from the feet's middle to the capture point, ahead + 1j x to the left."""
         root, gait, travel = self.robot.root, self.gait, self.travel()
         self.miss += (travel - self.command - self.miss) * self.dt / (self.dt + self.description.averaging)
         self.clearance = self.soles[..., 2] - self.ground(self.soles)
-        self.next_push -= (DRILL - 1) * self.is_drilled
+        self.next_push -= (np.where(self.command.any(1), DRILL, STANDING_DRILL) - 1) * self.is_drilled
         self.lasted += self.dt
-        self.phase = (self.phase + self.dt * gait.cadence(self.command)) % 1
-        self.unsettled = np.where(np.hypot(*self.miss[:, :2].T) > JOLTED, SETTLING, self.unsettled - self.dt).clip(0)
-        from_top = np.abs((self.phase[:, None] - gait.phases + 0.5) % 1 - 0.5) / gait.airborne
+        cadence = gait.cadence(self.command)
+        self.phase = (self.phase + self.dt * cadence) % 1
+        self.lean = (
+            (self.centre + self.toppling * self.centre_velocity - self.soles.mean(1)) @ [1, 1j, 0] / self.facing()
+        )
+        support = np.maximum(np.ptp(self.robot.stance[:, :2], axis=0) / 2, FOOTHOLD * self.height)
+        is_toppling = (np.abs(np.c_[self.lean.real, self.lean.imag]) > support).any(1)
+        self.unsettled = np.where(is_toppling, SETTLING, self.unsettled - self.dt).clip(0)
+        airborne = np.minimum(gait.airborne, gait.longest_swing * cadence)[:, None]
+        from_top = np.abs((self.phase[:, None] - gait.phases + 0.5) % 1 - 0.5) / airborne
         is_stepping = self.command.any(1) | (self.unsettled > 0)
         self.arc = is_stepping[:, None] * (from_top < 0.5) * np.cos(np.pi * from_top)
 
