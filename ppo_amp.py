@@ -94,7 +94,7 @@ class Args:
     best_by_style: bool = True  # choose best.pt by its likeness to the clips too, and not by the task's return alone
 
     # The discriminator
-    disc_frames: int = 2  # successive frames that it sees (K)
+    disc_frames: int = 4  # successive frames that it sees (K)
     disc_loss: Literal["least-squares", "bce"] = "least-squares"  # its loss, and with it the style reward
     disc_hidden_sizes: tuple[int, ...] = (256, 128)  # its layer widths
     disc_learning_rate: float = 3e-4  # its Adam's learning rate

@@ -23,7 +23,7 @@ TASKS = ("walk", "track", "edition1")  # a table of this name holds keys for tha
 EDITION_1: dict[str, Any] = dict(forward=[0, 1], sideways=[-0.2, 0.2], turn=[-0.5, 0.5], standing=0, single_axis=0)
 EDITION_1 |= dict(command_interval=1e9, cadence=0, clip_targets=False, suit_clips=False, adapt_urdf=False)
 EDITION_1 |= dict(averaging=0, curriculum=False)
-EDITION_1["rewards"] = dict.fromkeys(["swing", "contacts", "footing", "upright", "height", "posture"], 0)
+EDITION_1["rewards"] = dict.fromkeys(["swing", "contacts", "marching", "footing", "upright", "height", "posture"], 0)
 EDITION_1["rewards"] |= dict(speed=0.7, turning=0.3, action_rate=0, foot_slip=0, impact=0, alive=0)
 TERRAINS = ("rough", "slope", "steps")
 HUMANOID = "amp_kit:humanoid"  # a `model` that is built, not read

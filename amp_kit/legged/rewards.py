@@ -80,6 +80,11 @@ def contacts(task: Any) -> np.ndarray:
     return np.where(task.arc > 0, relief**2, task.touching).mean(1) ** 3
 
 
+def marching(task: Any) -> np.ndarray:
+    """The two above are flat where a foot is far up that should be down, so a robot that has begun would never stop."""
+    return ~task.is_stepping * task.clearance.clip(0).sum(1) / task.gait.lift
+
+
 def footing(task: Any) -> np.ndarray:
     """The feet's middle belongs under the centre of mass, and ahead of that where it goes faster than it is told."""
     return near(np.abs(task.lean - task.toppling * task.command @ [1, 1j, 0]), 0.1 * task.height)
@@ -129,7 +134,7 @@ SHARED: dict[Callable, float] = dict.fromkeys(
     [action_rate, torque, power, joint_speed, joint_limits, foot_slip, impact, air_time, alive], 0
 )
 WALKING = {speed: 0.33, turning: 0.2, swing: 0.25, contacts: 0.3, footing: 0.1}
-WALKING |= {upright: 0.08, height: 0.03, posture: 0.05}
+WALKING |= {marching: -0.6, upright: 0.08, height: 0.03, posture: 0.05}
 PERFORMING = {bodies: 0.25, balance: 0.2, heights: 0.15, joints: 0.1, orientation: 0.15, velocity: 0.15}
 WEIGHTS: dict[str, dict[Callable, float]] = {
     "walk": WALKING | SHARED | {action_rate: -0.15, foot_slip: -0.04, impact: -0.05, alive: -0.35},

@@ -16,8 +16,9 @@ from ppo_kit.errors import KitError
 
 FOOTHOLD = 0.08  # in standing heights: how far the capture point may be from one foot's middle without a step
 SETTLING = 0.3  # seconds for which a robot that is told to stand goes on stepping, once that point is back
+GRACE = 1.2  # seconds after a push or a new command. Later no step is asked of it, or it would lean so as to march.
 SCAN_NOISE = 0.01
-DRILL, STANDING_DRILL = 3, 6  # times as many pushes, for a copy whose last episode lasted through some
+DRILL = 3  # times as many pushes, for a copy whose last episode lasted through some
 
 
 class Robots(Legged):
@@ -38,7 +39,7 @@ class Robots(Legged):
         self.next_command, self.phase = np.zeros((2, num_envs))  # in steps; in cycles
         self.miss = np.zeros((num_envs, 3))  # the speeds less the command, over about `averaging` seconds
         self.is_drilled = np.zeros(num_envs, bool)  # whether it is pushed more often than the description says
-        self.unsettled = np.zeros(num_envs)  # seconds for which a standing robot is still to step
+        self.unsettled, self.grace = np.zeros((2, num_envs))  # the seconds that are left of SETTLING and GRACE
         self.lasted = np.zeros(num_envs)  # seconds of the episode
         self.asked, self.done = np.zeros((2, num_envs))  # how much of its commands, for the terrain's curriculum
         self.has_fallen, self.scan_noise = np.zeros(num_envs, bool), np.zeros((num_envs, len(SCAN)))
@@ -121,6 +122,7 @@ class Robots(Legged):
         self.command[copy] = draw_command(self.description, rng) if command is None else command
         low, high = self.description.span("command_interval")
         self.next_command[copy] = self.steps[copy] + (rng.uniform(low, high) if low < high else low) / self.dt
+        self.grace[copy] = GRACE
         if self.coverage:
             self.style_share[copy] = self.coverage.share(self.command[copy])
 
@@ -145,7 +147,7 @@ class Robots(Legged):
         root, gait, travel = self.robot.root, self.gait, self.travel()
         self.miss += (travel - self.command - self.miss) * self.dt / (self.dt + self.description.averaging)
         self.clearance = self.soles[..., 2] - self.ground(self.soles)
-        self.next_push -= (np.where(self.command.any(1), DRILL, STANDING_DRILL) - 1) * self.is_drilled
+        self.next_push -= (DRILL - 1) * self.is_drilled
         self.lasted += self.dt
         cadence = gait.cadence(self.command)
         self.phase = (self.phase + self.dt * cadence) % 1
@@ -154,11 +156,12 @@ class Robots(Legged):
         )
         support = np.maximum(np.ptp(self.robot.stance[:, :2], axis=0) / 2, FOOTHOLD * self.height)
         is_toppling = (np.abs(np.c_[self.lean.real, self.lean.imag]) > support).any(1)
-        self.unsettled = np.where(is_toppling, SETTLING, self.unsettled - self.dt).clip(0)
+        self.grace = np.where(self.was_pushed, GRACE, self.grace - self.dt)
+        self.unsettled = np.where(is_toppling & (self.grace > 0), SETTLING, self.unsettled - self.dt).clip(0)
         airborne = np.minimum(gait.airborne, gait.longest_swing * cadence)[:, None]
         from_top = np.abs((self.phase[:, None] - gait.phases + 0.5) % 1 - 0.5) / airborne
-        is_stepping = self.command.any(1) | (self.unsettled > 0)
-        self.arc = is_stepping[:, None] * (from_top < 0.5) * np.cos(np.pi * from_top)
+        self.is_stepping = self.command.any(1) | (self.unsettled > 0)
+        self.arc = self.is_stepping[:, None] * (from_top < 0.5) * np.cos(np.pi * from_top)
 
         self.info = dict(command=self.command.copy(), velocity_error=travel - self.command, foot_heights=self.clearance)
         self.info["steps_taken"] = (self.flight > 0).sum(1)
