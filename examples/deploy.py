@@ -53,11 +53,14 @@ class Robot:
         return matrix(self.base.qpos[3:]), self.base.qvel[3:], self.data.qpos[self.columns], self.data.qvel[self.dofs]
 
     def hold(self, target: np.ndarray, feedforward: Any = 0) -> None:
-        """For one control period."""
+        """For one control period. The base's mean `acceleration` in it is along the floor: a real robot turns its
+        accelerometer's readings by the IMU's orientation, and keeps X and Y."""
+        before = self.base.qvel[:2].copy()
         for _ in range(self.substeps):
             torque = self.kp * (target - self.data.qpos[self.columns]) - self.kd * self.data.qvel[self.dofs]
             self.data.qfrc_applied[self.dofs] = (torque + feedforward).clip(-self.limit, self.limit)
             mujoco.mj_step(self.model, self.data)
+        self.acceleration = (self.base.qvel[:2] - before) / (self.substeps * self.model.opt.timestep)
 
     def ground(self, place: complex) -> float:
         """Its height there, seen from just above the base. A real robot has this from its depth camera's map."""
@@ -112,15 +115,30 @@ def read_script(path: str) -> np.ndarray:
     return rows
 
 
-def cadence(meta: dict[str, Any], command: np.ndarray) -> float:
-    straight, on_the_spot = np.interp(command[0], *np.transpose(meta["cadence"])), meta["cadence"][0][1]
-    swerve = min(np.hypot(command[1], command[2] / 2) / meta["swerving"], 1)
-    return straight + swerve * max(on_the_spot - straight, 0)
+class Clock:
+    """It tells the policy which foot's turn it is, and whether to step at all."""
+
+    def __init__(self, meta: dict[str, Any]) -> None:
+        self.meta, self.phase, self.unsettled, self.jolt = meta, 0.0, 0.0, np.zeros(2)
+
+    def read(self, command: np.ndarray) -> list[float]:
+        is_stepping = command.any() or self.unsettled > 0
+        return [np.sin(2 * np.pi * self.phase), np.cos(2 * np.pi * self.phase), is_stepping]
+
+    def tick(self, command: np.ndarray, acceleration: np.ndarray) -> None:
+        meta, dt = self.meta, self.meta["control_period"]
+        straight, on_the_spot = np.interp(command[0], *np.transpose(meta["cadence"])), meta["cadence"][0][1]
+        swerve = min(np.hypot(command[1], command[2] / 2) / meta["swerving"], 1)
+        self.phase += dt * (straight + swerve * max(on_the_spot - straight, 0))
+        self.jolt = self.jolt * np.exp(-dt / meta["jolt_fades"]) + dt * acceleration
+        is_jolted = self.unsettled <= 0 and np.hypot(*self.jolt) > meta["jolt"]
+        self.unsettled = meta["settling"] if command.any() or is_jolted else self.unsettled - dt
 
 
 def walk(policy: Policy, robot: Robot, script: np.ndarray) -> dict[str, Any]:
     """A command beyond those of training is cut down to them, as a joystick's must be. Zero may always mean "stand"."""
-    meta, phase, results = policy.meta, 0.0, []
+    meta, results = policy.meta, []
+    clock = Clock(meta) if "cadence" in meta else None
     default, (low, high) = np.array(meta["default_pose"]), np.transpose(meta["command_ranges"])
     points = np.reshape(meta.get("scan_points", []), (-1, 2)) @ [1, 1j]
     for end, asked in zip(script[:, 0].cumsum(), script[:, 1:], strict=True):
@@ -132,12 +150,13 @@ def walk(policy: Policy, robot: Robot, script: np.ndarray) -> dict[str, Any]:
             facing = np.exp(1j * np.arctan2(rotation[1, 0], rotation[0, 0]))
             terms = dict(angular_velocity=spin, projected_gravity=-rotation[2], command=command)
             terms |= dict(joint_positions=pose - default, joint_velocities=rate)
-            if "cadence" in meta:
-                terms["clock"] = [np.sin(2 * np.pi * phase), np.cos(2 * np.pi * phase), command.any()]
-                phase += meta["control_period"] * cadence(meta, command)
+            if clock:
+                terms["clock"] = clock.read(command)
             x, y, z = robot.base.qpos[:3]
             scan = [z - robot.ground(place) - robot.height for place in complex(x, y) + facing * points]
             robot.hold(policy.targets(default, terms, scan))
+            if clock:
+                clock.tick(command, robot.acceleration)
             along = complex(*robot.base.qvel[:2]) / facing
             velocities.append([along.real, along.imag, rotation[2] @ robot.base.qvel[3:]])
         if velocities:

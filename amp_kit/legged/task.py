@@ -14,9 +14,8 @@ from amp_kit.legged.terrain import SCAN, Terrain
 from amp_kit.twins import MIRROR, twin_joints
 from ppo_kit.errors import KitError
 
-FOOTHOLD = 0.08  # in standing heights: how far the capture point may be from one foot's middle without a step
-SETTLING = 0.3  # seconds for which a robot that is told to stand goes on stepping, once that point is back
-GRACE = 1.2  # seconds after a push or a new command. Later no step is asked of it, or it would lean so as to march.
+JOLT, JOLT_FADES = 0.3, 0.3  # m/s that an accelerometer adds up along the floor, forgetting over so many seconds
+SETTLING = 1.2  # seconds for which a robot steps on the spot after such a jolt, and before it comes to a stand
 SCAN_NOISE = 0.01
 DRILL = 3  # times as many pushes, for a copy whose last episode lasted through some
 
@@ -39,14 +38,15 @@ class Robots(Legged):
         self.next_command, self.phase = np.zeros((2, num_envs))  # in steps; in cycles
         self.miss = np.zeros((num_envs, 3))  # the speeds less the command, over about `averaging` seconds
         self.is_drilled = np.zeros(num_envs, bool)  # whether it is pushed more often than the description says
-        self.unsettled, self.grace = np.zeros((2, num_envs))  # the seconds that are left of SETTLING and GRACE
+        self.unsettled = np.zeros(num_envs)  # seconds that are left of SETTLING
+        self.jolt, self.last_velocity = np.zeros((2, num_envs, 2))  # of the base, along the floor
         self.lasted = np.zeros(num_envs)  # seconds of the episode
         self.asked, self.done = np.zeros((2, num_envs))  # how much of its commands, for the terrain's curriculum
         self.has_fallen, self.scan_noise = np.zeros(num_envs, bool), np.zeros((num_envs, len(SCAN)))
 
     @property
     def sensed(self) -> Sensed:
-        clock = "sin and cos of 2 pi x a phase that gains the cadence each second; then 0 for a command of zero, or 1"
+        clock = "sin and cos of 2 pi x a phase that gains the cadence each second; then 1 to step, or 0 to stand"
         terms: Sensed = {
             "angular_velocity": (3, 0.2, "rad/s, in the base's frame"),
             "projected_gravity": (3, 0.05, "the unit vector that points down, in the base's frame"),
@@ -88,6 +88,7 @@ class Robots(Legged):
         self.last_action[copy] = holding.clip(-ACTION_LIMIT, ACTION_LIMIT) * from_clip
         self.last_target[copy] = self.targets(self.last_action[copy])
         self.phase[copy], self.unsettled[copy] = rng.random() if self.has_clock else 0, 0
+        self.jolt[copy], self.last_velocity[copy] = 0, self.data.qvel[copy, self.linear][:2]
         if from_clip and self.has_clock:
             self.go_on(copy)
         self.miss[copy] = -self.command[copy] * (not from_clip)
@@ -122,7 +123,6 @@ class Robots(Legged):
         self.command[copy] = draw_command(self.description, rng) if command is None else command
         low, high = self.description.span("command_interval")
         self.next_command[copy] = self.steps[copy] + (rng.uniform(low, high) if low < high else low) / self.dt
-        self.grace[copy] = GRACE
         if self.coverage:
             self.style_share[copy] = self.coverage.share(self.command[copy])
 
@@ -154,13 +154,10 @@ class Robots(Legged):
         self.lean = (
             (self.centre + self.toppling * self.centre_velocity - self.soles.mean(1)) @ [1, 1j, 0] / self.facing()
         )
-        support = np.maximum(np.ptp(self.robot.stance[:, :2], axis=0) / 2, FOOTHOLD * self.height)
-        is_toppling = (np.abs(np.c_[self.lean.real, self.lean.imag]) > support).any(1)
-        self.grace = np.where(self.was_pushed, GRACE, self.grace - self.dt)
-        self.unsettled = np.where(is_toppling & (self.grace > 0), SETTLING, self.unsettled - self.dt).clip(0)
+        self.is_stepping = self.steps_now(slice(None))  # as the policy was told
+        self.feel_jolts()
         airborne = np.minimum(gait.airborne, gait.longest_swing * cadence)[:, None]
         from_top = np.abs((self.phase[:, None] - gait.phases + 0.5) % 1 - 0.5) / airborne
-        self.is_stepping = self.command.any(1) | (self.unsettled > 0)
         self.arc = self.is_stepping[:, None] * (from_top < 0.5) * np.cos(np.pi * from_top)
 
         self.info = dict(command=self.command.copy(), velocity_error=travel - self.command, foot_heights=self.clearance)
@@ -171,6 +168,18 @@ class Robots(Legged):
             self.done += (self.command * travel)[:, :2].sum(1)
             self.info["log"] = {f"level_{kind}": levels.mean() for kind, levels in self.terrain.levels.items()}
         return self.fallen() | (self.base_height() < 0.5 * self.height) | (self.xmat[:, root, 2, 2] < 0.5)
+
+    def steps_now(self, copies: slice) -> np.ndarray:
+        return self.command[copies].any(1) | (self.unsettled[copies] > 0)
+
+    def feel_jolts(self) -> None:
+        """A policy that stands does not find the steps that catch a push, and one that finds them never stands. So
+        this rule decides, from what a real controller has too."""
+        velocity = self.data.qvel[:, self.linear][:, :2]
+        self.jolt = self.jolt * np.exp(-self.dt / JOLT_FADES) + velocity - self.last_velocity
+        self.last_velocity[:] = velocity
+        is_jolted = ~self.is_stepping & (np.hypot(*self.jolt.T) > JOLT)
+        self.unsettled = np.where(self.command.any(1) | is_jolted, SETTLING, self.unsettled - self.dt).clip(0)
 
     def ground(self, points: np.ndarray) -> np.ndarray:
         """(N, K): its height under (N, K, 2 or 3)."""
@@ -206,7 +215,7 @@ class Robots(Legged):
         terms += [qpos[:, self.columns] - self.default_pose, qvel[:, self.dofs], self.last_action[copies]]
         if self.has_clock:
             angle = 2 * np.pi * self.phase[copies]
-            terms.append(np.c_[np.sin(angle), np.cos(angle), self.command[copies].any(1)])
+            terms.append(np.c_[np.sin(angle), np.cos(angle), self.steps_now(copies)])
         return np.concatenate(terms, 1)
 
     def observe(self) -> dict[str, np.ndarray]:
@@ -242,6 +251,7 @@ class Robots(Legged):
         told["stands"] = self.description.standing_share > 0
         if self.has_clock:
             told |= dict(cadence=self.gait.cadences.tolist(), swerving=SWERVING)
+            told |= dict(jolt=JOLT, jolt_fades=JOLT_FADES, settling=SETTLING)
         if self.scanned == "actor":
             told["scan_points"] = (self.robot.tread * SCAN).round(4).tolist()
         return super().deployment | told

@@ -124,7 +124,7 @@ def test_a_rollout_saved_as_a_clip_has_the_same_features(amp, env_id):
         poses.append(live.copy())
         features.append(envs.layout.select(step["final_obs"], "amp")[0])
     motions = setting(amp, {"fps": 1 / sim.dt, "qpos": poses}, env_id=env_id)[3]
-    assert_same(motions.windows, torch.stack(features).unfold(0, 2, 1).mT, 1e-4)
+    assert_same(motions.windows, torch.stack(features).unfold(0, 4, 1).mT, 1e-4)
     assert len(motions.names) == len(features[0])
 
 
@@ -149,7 +149,8 @@ def test_clips_are_drawn_by_weight_not_length_and_no_window_spans_two(amp):
 
 
 def test_no_window_of_the_policy_s_spans_a_reset(amp):
-    args, envs, agent, motions = setting(amp, {"fps": 10, "features": np.ones((5, 1))}, env_id="probes:TwoStates-v0")
+    clip = {"fps": 10, "features": np.ones((5, 1))}
+    args, envs, agent, motions = setting(amp, clip, env_id="probes:TwoStates-v0", disc_frames=2)
     prior = amp.MotionPrior(motions, None, args, torch.device("cpu"))
     prior.learn(prior.windows_of(amp.rollout(args, envs, agent)))
     assert prior.replay[:, 0].unique().tolist() == [0, 1] and prior.replay[:, 1].unique().tolist() == [1]
@@ -269,7 +270,7 @@ def test_a_saturated_discriminator_names_the_feature_that_is_off(amp):
             disc_batch_size=32,
             disc_replay_size=100,
         )
-    assert saved()["motion_prior"]["replay"].shape == (100, 2, 35)
+    assert saved()["motion_prior"]["replay"].shape == (100, 4, 35)
 
 
 def test_the_style_reward_alone_moves_a_policy_toward_its_clip(amp, capsys):

@@ -14,6 +14,7 @@ from dog_clips import DOG, robots, write_walk
 from harness import ROOT
 
 from amp_kit.__main__ import main as kit
+from amp_kit.legged.gait import Stride
 
 
 def test_a_hand_written_env_goes_from_a_pickle_to_an_exported_policy(amp, capsys, monkeypatch):
@@ -171,6 +172,22 @@ def test_an_export_keeps_its_metadata_under_wrappers_that_leave_the_policy_s_mea
     with pytest.warns(UserWarning, match="the export lacks the robot's gains"):
         reference.train(**on_the_dog(), env_wrappers=halved, export="lost.onnx", run_dir="other")
     assert "stiffness" not in metadata("lost.onnx")
+
+
+def test_deploy_s_clock_keeps_time_with_the_env_s_through_stops_and_pushes():
+    commands = dict(forward=[0, 1], sideways=[-0.3, 0.3], standing=0.7, command_interval=2)
+    envs = robots(1, **commands, push=0.5, push_interval=1.5, noise=0)
+    envs.walk_like([(0.5, Stride(1.0, 0.05, 0.5, [0, 0.5, 0.5, 0]))])
+    envs.phase[:] = 0
+    clock, jolts = runpy.run_path(str(ROOT / "examples" / "deploy.py"))["Clock"](envs.deployment), 0
+    for _ in range(600):
+        command, before = envs.command[0].copy(), envs.data.qvel[0, :2].copy()
+        stood = not clock.read(command)[2]
+        obs, _, fell, *_ = envs.step(np.zeros((1, 8)))
+        clock.tick(command, (envs.data.qvel[0, :2] - before) / envs.dt)
+        assert not fell[0] and clock.read(envs.command[0]) == pytest.approx(obs["policy"][0, -3:], abs=1e-6)
+        jolts += stood and clock.unsettled > 0
+    assert jolts
 
 
 def test_deploy_gives_the_policy_what_its_env_does_through_a_script_of_commands(fast, monkeypatch):

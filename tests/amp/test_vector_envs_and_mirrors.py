@@ -66,7 +66,7 @@ def test_a_robot_s_rollout_saved_as_a_clip_has_the_same_features_and_is_started_
         poses.append(env.unwrapped.data.qpos.copy())
     flags = DOG | dict(env_wrappers=wrappers, motion_reset_prob=1.0)
     _, envs, _, motions = setting(amp, {"fps": 50, "qpos": poses}, **flags)
-    assert_same(motions.windows, torch.tensor(np.array(features)).float().unfold(0, 2, 1).mT, 1e-4)
+    assert_same(motions.windows, torch.tensor(np.array(features)).float().unfold(0, 4, 1).mT, 1e-4)
     assert torch.cdist(envs.layout.select(envs.obs, "amp"), motions.windows.flatten(0, 1)).amin(1).max() < 1e-4
     assert len(motions.names) == len(features[0])
 

@@ -93,6 +93,32 @@ def test_the_feet_are_asked_to_step_only_under_a_command_or_after_a_jolt():
     assert steps_asked(forward=0.5) and steps_asked(forward=0, jolt=1.2) and not steps_asked(forward=0)
 
 
+def told_to_step(envs, steps):
+    return [obs["policy"][0, -1] for obs, *_ in hold(envs, steps)]
+
+
+def test_it_steps_on_the_spot_for_a_while_before_it_stands_and_after_a_jolt():
+    envs = robots(1, randomize=False, command_interval=100)
+    assert all(told_to_step(envs, 20))
+    envs.command[:] = 0
+    stopping = told_to_step(envs, 70)
+    envs.data.qvel[0, 1] += 0.1
+    nudged = told_to_step(envs, 20)
+    envs.data.qvel[0, 1] += 0.6
+    for told in (stopping, told_to_step(envs, 70)):
+        assert told == sorted(told, reverse=True) and sum(told) * envs.dt == pytest.approx(1.2, abs=0.03)
+    assert not any(nudged)
+
+
+def test_a_raised_foot_counts_as_marching_only_while_it_is_told_to_stand():
+    def marching(forward):
+        envs = robots(1, randomize=False, forward=forward, rewards={"marching": 1}, lift=0.1)
+        envs.put(0, envs.robot.standing + np.eye(15)[2] * 0.1, 0)
+        return hold(envs, 1)[0][-1]["log"]["marching"]
+
+    assert marching(0) == pytest.approx(4, rel=0.05) and marching(0.5) == 0
+
+
 @pytest.mark.parametrize(("curriculum", "pushes"), [(True, [2, 7, 2]), (False, [2, 2, 2])])
 def test_a_copy_that_has_lasted_is_pushed_more_often_until_it_is_seeded_again(curriculum, pushes):
     envs = robots(1, push=1e-6, push_interval=0.4, max_episode_steps=50, curriculum=curriculum)

@@ -66,7 +66,7 @@ def test_a_killed_run_goes_on_with_its_own_flags_and_draws_one_curve(script, rel
 
 def test_a_motion_file_gives_the_same_poses_and_features(amp, release):
     release.bring("walk.npz")
-    args = amp.Args(motions=("walk.npz",))
+    args = amp.Args(motions=("walk.npz",), disc_frames=2)
     amp.add_amp_group(envs := amp.make_envs(args, 1), args)
     with np.load(release.folder / "walk_loaded.npz") as expected:
         np.testing.assert_allclose(load_motion("walk.npz", envs.env.model, envs.env.dt), expected["qpos"], atol=1e-9)

@@ -29,7 +29,7 @@ def test_the_documented_line_of_flags_gives_textbook_ppo(script):
         name_of(script),
     )
     words = line[line.index("--") :].replace("\\\n", "").split()
-    words += ["--smooth-coef", "0"] * (name == "ppo_amp")
+    words += ["--smooth-coef", "0", "--disc-frames", "2"] * (name == "ppo_amp")
     agent, _, batch, args = script.learner(**{k: vars(script.parse_args(words))[k] for k in DEPARTURES})
     agent.actor[-1].bias.data += 2  # beyond the bounds, and far from the policy that made the data
     loss, logged = script.ppo_loss(agent, batch, args)
