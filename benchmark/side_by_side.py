@@ -1,8 +1,8 @@
 """Today's scripts beside the last release's, on the same work, by turns of half a second.
 
-    python benchmark/side_by_side.py --g1-clip walk.npz
+    python benchmark/side_by_side.py
 
-The fixed workload is throughput.py's. The G1's row needs the `g1` extra and a clip that `amp_kit convert` has written.
+The fixed workload is throughput.py's.
 """
 
 import argparse
@@ -23,8 +23,6 @@ from ppo_kit.cores import usable_cores
 from ppo_kit.sweep.tables import table
 
 ENDLESS = f"--total-timesteps {10**10} --eval-interval 0 --no-cuda --run-dir run".split()
-G1_FLAGS = "--init-std 0.18 --gamma 0.985 --desired-kl 0.1 --std-bonus 0.2 --mirror --style-weight 0.55".split()
-G1_FLAGS += "--num-envs 64 --reuse 4".split()  # the release's defaults, in place of the task's own
 
 Command = Callable[[Path], list[str]]  # for the project in this folder
 
@@ -57,10 +55,10 @@ def gains_of_a_core(seconds: float) -> list[float]:
     return [one / two for one, two in zip(times[:2], times[2:], strict=True)]
 
 
-def measures(g1_clip: Path | None) -> dict[str, Callable[[float], list[float]]]:
+def measures() -> dict[str, Callable[[float], list[float]]]:
     """Each takes the seconds to run for, and gives the last release's figure and today's."""
-    humanoid = script("ppo_amp.py", "--env-id", "amp_kit:Humanoid3D-v0")
-    found: dict[str, Callable[[float], list[float]]] = {
+    humanoid = script("ppo_amp.py", "--env-id", "amp_kit:Humanoid3D-v0", "--disc-frames", "2")  # as the release
+    return {
         "HalfCheetah with the defaults, steps/s": functools.partial(rates, script("ppo_fast.py")),
         "The fixed workload, steps/s": functools.partial(rates, fixed()),
         "The same on Gymnasium's own envs, steps/s": functools.partial(rates, fixed("ppo_fast_gymnasium")),
@@ -69,25 +67,20 @@ def measures(g1_clip: Path | None) -> dict[str, Callable[[float], list[float]]]:
         "Humanoid, likewise": functools.partial(shares_of_physics, "Humanoid-v5"),
         "`ppo_amp.py`, 3D humanoid, steps/s": functools.partial(rates, humanoid),
     }
-    if g1_clip:
-        robot = script("ppo_amp.py", "--env-id", "amp_kit:G1-v0", "--motions", str(g1_clip.resolve()), *G1_FLAGS)
-        found["`ppo_amp.py`, G1 with `--mirror`, steps/s"] = functools.partial(rates, robot)
-    return found
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", metavar="TEXT", default="", help="take only the measures whose name holds this")
-    parser.add_argument("--g1-clip", type=Path, metavar="FILE", help="a clip for amp_kit:G1-v0")
     parser.add_argument("--seconds", type=float, default=15.0, help="for each side, after warm-up (default: 15)")
     parser.add_argument("--out", type=Path, metavar="FILE", help="also write the Markdown here")
     args = parser.parse_args(argv)
-    chosen = {name: each for name, each in measures(args.g1_clip).items() if args.only in name}
+    chosen = {name: each for name, each in measures().items() if args.only in name}
     if not args.seconds >= 2:
         parser.error("--seconds must be 2 or more")
-    if not chosen or (args.g1_clip and not args.g1_clip.is_file()):
-        parser.error("--only must be part of a measure's name, and --g1-clip a file")
+    if not chosen:
+        parser.error("--only must be part of a measure's name")
     check_writable(args.out)
 
     rows = []

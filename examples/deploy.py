@@ -122,7 +122,7 @@ class Clock:
         self.meta, self.phase, self.unsettled, self.jolt = meta, 0.0, 0.0, np.zeros(2)
 
     def read(self, command: np.ndarray) -> list[float]:
-        is_stepping = command.any() or self.unsettled > 0
+        is_stepping = float(command.any() or self.unsettled > 0)
         return [np.sin(2 * np.pi * self.phase), np.cos(2 * np.pi * self.phase), is_stepping]
 
     def tick(self, command: np.ndarray, acceleration: np.ndarray) -> None:

@@ -112,6 +112,6 @@ def test_trainers_in_turns_never_run_together_and_leave_no_process():
 
 
 def test_the_releases_are_compared_row_by_row(monkeypatch, capsys):
-    monkeypatch.setattr(side_by_side, "measures", lambda _: {"A rate": lambda seconds: [1000, 2500], "Another": None})
+    monkeypatch.setattr(side_by_side, "measures", lambda: {"A rate": lambda seconds: [1000, 2500], "Another": None})
     assert side_by_side.main(["--only", "rate"]) == 0
     assert "| A rate | 1,000 | 2,500 | 2.50x |" in " ".join(capsys.readouterr().out.split())
