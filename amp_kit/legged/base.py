@@ -157,7 +157,8 @@ class Legged(Bodies):
         return qpos
 
     def advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        for copy in np.flatnonzero(self.steps >= self.next_push):
+        self.was_pushed = self.steps >= self.next_push
+        for copy in np.flatnonzero(self.was_pushed):
             rng = self.rngs[copy]
             self.data.qvel[copy, self.linear][:2] += rng.uniform(-1, 1, 2) * self.description.push
             self.next_push[copy] += rng.uniform(*self.description.span("push_interval")) / self.dt

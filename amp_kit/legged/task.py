@@ -14,7 +14,7 @@ from amp_kit.legged.terrain import SCAN, Terrain
 from amp_kit.twins import MIRROR, twin_joints
 from ppo_kit.errors import KitError
 
-JOLT, JOLT_FADES = 0.3, 0.3  # m/s that an accelerometer adds up along the floor, forgetting over so many seconds
+JOLT, JOLT_FADES = 0.25, 0.3  # m/s that an accelerometer adds up along the floor, forgetting over so many seconds
 SETTLING = 1.2  # seconds for which a robot steps on the spot after such a jolt, and before it comes to a stand
 SCAN_NOISE = 0.01
 DRILL = 3  # times as many pushes, for a copy whose last episode lasted through some
@@ -37,7 +37,7 @@ class Robots(Legged):
         self.command, self.style_share = np.zeros((num_envs, 3)), np.ones(num_envs)
         self.next_command, self.phase = np.zeros((2, num_envs))  # in steps; in cycles
         self.miss = np.zeros((num_envs, 3))  # the speeds less the command, over about `averaging` seconds
-        self.is_drilled = np.zeros(num_envs, bool)  # whether it is pushed more often than the description says
+        self.is_practising, self.is_drilled = np.zeros((2, num_envs), bool)  # under the curriculum; with more pushes
         self.unsettled = np.zeros(num_envs)  # seconds that are left of SETTLING
         self.jolt, self.last_velocity = np.zeros((2, num_envs, 2))  # of the base, along the floor
         self.lasted = np.zeros(num_envs)  # seconds of the episode
@@ -92,7 +92,8 @@ class Robots(Legged):
         if from_clip and self.has_clock:
             self.go_on(copy)
         self.miss[copy] = -self.command[copy] * (not from_clip)
-        self.is_drilled[copy] = wanted.curriculum and self.lasted[copy] > np.mean(wanted.push_interval)
+        self.is_practising[copy] = wanted.curriculum and self.lasted[copy] > 0
+        self.is_drilled[copy] = self.is_practising[copy] and self.lasted[copy] > np.mean(wanted.push_interval)
         self.lasted[copy] = 0
         if self.terrain:
             if self.asked[copy]:
@@ -147,7 +148,7 @@ class Robots(Legged):
         root, gait, travel = self.robot.root, self.gait, self.travel()
         self.miss += (travel - self.command - self.miss) * self.dt / (self.dt + self.description.averaging)
         self.clearance = self.soles[..., 2] - self.ground(self.soles)
-        self.next_push -= (DRILL - 1) * self.is_drilled
+        self.next_push -= (DRILL - 1) * self.is_drilled * self.command.any(1)
         self.lasted += self.dt
         cadence = gait.cadence(self.command)
         self.phase = (self.phase + self.dt * cadence) % 1
@@ -179,6 +180,7 @@ class Robots(Legged):
         self.jolt = self.jolt * np.exp(-self.dt / JOLT_FADES) + velocity - self.last_velocity
         self.last_velocity[:] = velocity
         is_jolted = ~self.is_stepping & (np.hypot(*self.jolt.T) > JOLT)
+        is_jolted &= self.was_pushed | ~self.is_practising  # or training's noise would spare it learning to stand
         self.unsettled = np.where(self.command.any(1) | is_jolted, SETTLING, self.unsettled - self.dt).clip(0)
 
     def ground(self, points: np.ndarray) -> np.ndarray:

@@ -110,6 +110,16 @@ def test_it_steps_on_the_spot_for_a_while_before_it_stands_and_after_a_jolt():
     assert not any(nudged)
 
 
+@pytest.mark.parametrize("curriculum", [True, False])
+def test_in_training_only_a_push_is_a_jolt(curriculum):
+    envs = robots(1, forward=0, push=0, push_interval=100, max_episode_steps=100, curriculum=curriculum)
+    hold(envs, 130)
+    envs.data.qvel[0, 1] += 0.6
+    assert told_to_step(envs, 1) == [not curriculum]
+    envs.data.qvel[0, 1], envs.next_push[0] = 0.9, 0
+    assert all(told_to_step(envs, 5))
+
+
 def test_a_raised_foot_counts_as_marching_only_while_it_is_told_to_stand():
     def marching(forward):
         envs = robots(1, randomize=False, forward=forward, rewards={"marching": 1}, lift=0.1)
