@@ -57,7 +57,7 @@ _WALKING = dict(
     eval_episodes=16,
 )
 _G1_WALKING = _WALKING | dict(
-    total_timesteps=5_000_000, init_std=0.13, std_bonus=0.18, desired_kl=0.08, mirror=True, reuse=2
+    total_timesteps=8_000_000, init_std=0.13, std_bonus=0.18, desired_kl=0.08, mirror=True, reuse=2
 )
 _TRACKING = dict(
     total_timesteps=20_000_000,
