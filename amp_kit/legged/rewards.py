@@ -87,7 +87,8 @@ def marching(task: Any) -> np.ndarray:
 
 def footing(task: Any) -> np.ndarray:
     """The feet's middle belongs under the centre of mass, and ahead of that where it goes faster than it is told."""
-    return near(np.abs(task.lean - task.toppling * task.command @ [1, 1j, 0]), 0.1 * task.height)
+    lean = (task.centre + task.toppling * task.centre_velocity - task.soles.mean(1)) @ [1, 1j, 0] / task.facing()
+    return near(np.abs(lean - task.toppling * task.command @ [1, 1j, 0]), 0.1 * task.height)
 
 
 def upright(task: Any) -> np.ndarray:

@@ -143,8 +143,7 @@ class Robots(Legged):
         return rewards, self.has_fallen.copy()
 
     def judge(self) -> np.ndarray:
-        """Also, for each foot: its `clearance` above the ground, and the `arc` that the clock asks of it, 0 to 1.
-        The `lean` is from the feet's middle to the capture point, ahead + 1j x to the left."""
+        """Also, for each foot: its `clearance` above the ground, and the `arc` that the clock asks of it, 0 to 1."""
         root, gait, travel = self.robot.root, self.gait, self.travel()
         self.miss += (travel - self.command - self.miss) * self.dt / (self.dt + self.description.averaging)
         self.clearance = self.soles[..., 2] - self.ground(self.soles)
@@ -152,9 +151,6 @@ class Robots(Legged):
         self.lasted += self.dt
         cadence = gait.cadence(self.command)
         self.phase = (self.phase + self.dt * cadence) % 1
-        self.lean = (
-            (self.centre + self.toppling * self.centre_velocity - self.soles.mean(1)) @ [1, 1j, 0] / self.facing()
-        )
         self.is_stepping = self.steps_now(slice(None))  # as the policy was told
         self.feel_jolts()
         airborne = np.minimum(gait.airborne, gait.longest_swing * cadence)[:, None]
