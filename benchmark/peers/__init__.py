@@ -1,4 +1,4 @@
-"""Other PPO trainers, each run as `python -m benchmark.peers SETTINGS` and logging as our scripts do."""
+"""Other trainers, each run as `python -m benchmark.peers SETTINGS` and logging as our scripts do."""
 
 import json
 import sys

@@ -80,8 +80,10 @@ def train(settings: Settings) -> None:
         device="cpu",
         **algorithm,
     )
-    progress = Progress(settings.num_envs, settings.num_steps)
+    learn_until_stopped(model, Progress(settings.num_envs, settings.num_steps))
 
+
+def learn_until_stopped(model: Any, progress: Progress) -> None:
     def on_step(variables: dict, _globals: dict) -> bool:
         progress.step(info["episode"]["r"] for info in variables["infos"] if "episode" in info)
         return True
