@@ -94,6 +94,7 @@ class Args:
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths, of actor and critic alike
     activation: Literal["tanh", "relu", "elu", "silu", "rms-elu"] = "rms-elu"  # the hidden layers' nonlinearity
     init_std: float = 0.4  # the policy's deviation at the start, where the action bounds are -1 and 1
+    max_std: float = 10.0  # and its ceiling, since a bonus widens an action that hardly matters without end
 
     # PPO
     num_steps: int = 128  # steps per env in a rollout (T)
@@ -102,6 +103,7 @@ class Args:
     update_epochs: int = 3  # passes over an update's samples
     gamma: float = 0.995  # the discount
     gae_lambda: float = 0.92  # the decay of GAE's trace
+    value_lambda: float = 0.95  # the critic's targets decay by the greater of this and --gae-lambda
     norm_adv: bool = True  # standardize the advantages of each minibatch
     adv_floor: float = 0.05  # added to the advantages' deviation, so that --norm-adv does not blow up mere noise
     clip_coef: float = 0.2  # how far the probability ratio may move from 1
@@ -118,6 +120,7 @@ class Args:
     anneal_lr: bool = True  # decay the learning rate and --desired-kl linearly to zero
     desired_kl: float | None = 0.03  # adapt the actor's rate instead, so that an update moves the policy by this KL
     scale_lr: bool = True  # let the actor's layers with many inputs or few outputs learn more slowly
+    muon: bool = True  # make each step of a hidden layer equally large in all directions
 
     # Evaluation
     eval_interval: int = 200  # updates between evaluations
@@ -402,7 +405,7 @@ class RewardScaler(nn.Module):
 
 # ------------------------------------------------------ Networks ------------------------------------------------------
 
-MIN_STD, MAX_STD = 1e-4, 10.0  # the policy's deviation stays within these, whatever the entropy bonus wants
+MIN_STD = 1e-4  # the policy's deviation stays above this
 
 
 class RmsElu(nn.Module):
@@ -578,13 +581,13 @@ def without_nans(rollout: Rollout) -> tuple[Rollout, int]:
     return rollout._replace(final_obs=final_obs, rewards=rewards), int(is_bad.sum())
 
 
-def compute_gae(rollout: Rollout, values: Tensor, next_values: Tensor, traces: Tensor, args: Args) -> Tensor:
-    """Advantages, (T, N). `traces`, from 0 to 1, say how much of each step's goes back to the step before.
+def compute_gae(rollout: Rollout, values: Tensor, next_values: Tensor, traces: Tensor, gamma: float) -> Tensor:
+    """Advantages, (T, N). `traces`, from 0 to lambda, say how much of each step's goes back to the step before.
 
     A timeout is not the end of the world, so only termination drops the next value. Either one cuts the trace.
     """
-    deltas = rollout.rewards.float() + args.gamma * torch.where(rollout.terminated, 0, next_values) - values
-    decays = args.gamma * args.gae_lambda * ~rollout.done * traces.roll(-1, 0)
+    deltas = rollout.rewards.float() + gamma * torch.where(rollout.terminated, 0, next_values) - values
+    decays = gamma * ~rollout.done * traces.roll(-1, 0)
     advantages = [torch.zeros_like(deltas[0])]
     for delta, decay in zip(deltas.flip(0), decays.flip(0), strict=True):
         advantages.append(torch.addcmul(delta, decay, advantages[-1]))  # A_t = delta_t + decay_t * A_{t+1}
@@ -621,7 +624,8 @@ def make_batch(agent: Agent, recent: Sequence[Rollout], args: Args) -> Batch:
     next_values, unseen = values.roll(-1, 0), rollout.done  # the next row's, unless a reset is between
     unseen[-1] = True  # or the rollout's end
     next_values[unseen] = agent.value(agent.critic_norm(agent.layout.select(rollout.final_obs[unseen], "critic")))
-    advantages = compute_gae(rollout, values, next_values, rho.clamp(max=1), args)
+    lambdas = args.gae_lambda, max(args.gae_lambda, args.value_lambda)  # a short trace spares the actor noise
+    advantages, errors = (compute_gae(rollout, values, next_values, x * rho.clamp(max=1), args.gamma) for x in lambdas)
     batch = Batch(
         actor_obs=actor_obs,
         critic_obs=critic_obs,
@@ -632,7 +636,7 @@ def make_batch(agent: Agent, recent: Sequence[Rollout], args: Args) -> Batch:
         values=values,
         rho=rho,
         advantages=advantages,
-        returns=values + rho.clamp(max=1) * advantages,
+        returns=values + rho.clamp(max=1) * errors,
     )
     return Batch(*(x.flatten(0, 1) for x in batch))  # (T, N, ...) -> (B, ...)
 
@@ -722,7 +726,7 @@ def update(
         else:
             continue  # no minibatch stopped, so on to the next epoch
         break  # one did, which ends the epochs too
-    agent.log_std.data.clamp_(math.log(MIN_STD), math.log(MAX_STD))
+    agent.log_std.data.clamp_(math.log(MIN_STD), math.log(args.max_std))
     return measured, (float(metrics["mean_kl_divergence"]), stopped_at)
 
 
@@ -757,16 +761,32 @@ def adapt_lr(lr: float, desired_kl: float, kl: float, stopped_at: float | None) 
 
 @torch.no_grad()
 def scaled_step(agent: Agent, optimizer: Any, args: Args) -> None:
-    """A step of the optimizer, of which the actor's wide and narrowing layers keep only a part.
+    """A step of the optimizer, evened out in the hidden layers. The actor's wide and narrowing layers keep only a part.
 
     Adam moves all weights about equally far, so a layer's output moves in proportion to its inputs. At one rate for
     all, such a layer uses up the update's KL and leaves the others little. 64 and 3 are tuned.
     """
-    before = {weight: weight.clone() for weight in agent.actor.parameters() if weight.ndim == 2 and args.scale_lr}
+    actor, critic = ([weight for weight in net.parameters() if weight.ndim == 2] for net in (agent.actor, agent.critic))
+    before = {weight: weight.clone() for weight in actor + critic}
     optimizer.step()
-    for weight, old in before.items():
+    for weight in actor[:-1] + critic[:-1] if args.muon else ():
+        weight.copy_(before[weight] + orthogonalized(weight - before[weight]))
+    for weight in actor if args.scale_lr else ():
         outputs, inputs = weight.shape
-        weight.lerp_(old, 1 - min(inputs, 64, 3 * outputs) / inputs)
+        weight.lerp_(before[weight], 1 - min(inputs, 64, 3 * outputs) / inputs)
+
+
+def orthogonalized(step: Tensor) -> Tensor:
+    """A few directions make up most of a gradient, and the others would hardly learn. So, as in Muon (Jordan et al.,
+    2024), a polynomial brings all singular values near each other. The step stays about as long."""
+    if step.shape[0] > step.shape[1]:
+        return orthogonalized(step.T).T
+    length = step.square().sum().sqrt()
+    x = step / (length + 1e-12)
+    for _ in range(4):
+        gram = x @ x.T
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    return x * (length / math.sqrt(len(x)))
 
 
 # ------------------------------------------------------- Speed --------------------------------------------------------

@@ -72,6 +72,7 @@ _TRACKING = dict(
     motion_reset_prob=0.92,
     hidden_sizes=(256, 128),
     init_std=0.14,
+    max_std=0.2,
     std_bonus=0.2,
     smooth_coef=0.002,
     gamma=0.98,

@@ -16,12 +16,12 @@ RANGES: dict[tuple[float, float], list[str]] = {
     (1, 2**20): ["num_envs", "num_steps", "update_epochs", "reuse", "num_workers"],
     (1, 2**14): ["hidden_sizes", "disc_hidden_sizes"],
     (0, 2**32 - 1): ["seed", "save_interval", "eval_interval", "eval_episodes"],
-    (0, 1): ["gamma", "gae_lambda", "style_weight", "motion_reset_prob", "stop_success"],
+    (0, 1): ["gamma", "gae_lambda", "value_lambda", "style_weight", "motion_reset_prob", "stop_success"],
     (0, 10**9): ["learning_rate", "vf_coef", "bound_coef", "kl_coef", "adv_floor"]
     + ["disc_learning_rate", "disc_grad_penalty", "smooth_coef", "disc_steps"],
     (-(10**9), 10**9): ["ent_coef", "std_bonus"],
     (1e-12, math.inf): ["desired_kl", "target_kl", "clip_coef", "max_grad_norm"],
-    (1e-4, 10): ["init_std"],
+    (1e-4, 10): ["init_std", "max_std"],
     (1, 10**9): ["disc_replay_size", "motion_fps"],
     (1e-9, 10**9): ["motion_weights"],
     (2, 10**9): ["disc_batch_size"],
@@ -48,6 +48,7 @@ def check(args: Any) -> None:
     weights = getattr(args, "motion_weights", ())
     for is_wrong, problem in (
         (args.batch_size * args.num_rollouts > MAX_SAMPLES, "--num-envs x --num-steps x --reuse may be 2^27 at most."),
+        (getattr(args, "init_std", 0) > getattr(args, "max_std", 10), "--init-std is above --max-std: raise that too."),
         (weights and len(weights) != len(args.motions), "--motion-weights needs one number for each of --motions."),
         (args.watch and not (args.evaluate and args.eval_episodes), "--watch needs --evaluate, and --eval-episodes."),
         ({*args.renew} - {"init_std", "learning_rate"}, "--renew takes init_std and learning_rate."),

@@ -8,7 +8,7 @@ from ppo_kit.registry import read_object
 
 # What each flag is worth to a run that was saved without it.
 FORMER: dict[str, Any] = dict(scale_lr=False, env_wrappers="{}", reuse=1, kl_coef=0.0, adv_floor=0.0, std_bonus=0.0)
-FORMER |= dict(stagger=False, action_bounds="auto")
+FORMER |= dict(stagger=False, action_bounds="auto", muon=False, value_lambda=0.0, max_std=10.0)
 FORMER_AMP: dict[str, Any] = dict(disc_frames=2, mirror=False, best_by_style=False, smooth_coef=0.0)
 CHANGED_TASKS = "amp_kit:Robot-v0", "amp_kit:G1-v0", "Robot-v0", "G1-v0"  # format 1 had their first edition
 

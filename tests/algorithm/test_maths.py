@@ -20,7 +20,7 @@ def column(*values):
 def gae(script, rewards, values, next_values, terminated, truncated, gamma, gae_lambda, traces=None):
     rollout = types.SimpleNamespace(rewards=rewards, terminated=terminated, done=terminated | truncated)
     traces = torch.ones_like(values) if traces is None else traces
-    return script.compute_gae(rollout, values, next_values, traces, script.args(gamma=gamma, gae_lambda=gae_lambda))
+    return script.compute_gae(rollout, values, next_values, gae_lambda * traces, gamma)
 
 
 @pytest.mark.parametrize(("terminated", "truncated", "expected"), [(0, 1, 5.5), (1, 0, 1.0), (1, 1, 1.0)])
@@ -132,3 +132,14 @@ def test_means_are_charged_only_outside_real_bounds(script, bound, expected):
     assert script.ppo_loss(agent, batch, args)[1]["bound_loss"] == 0
     agent.actor[-1].bias.data[:] = torch.tensor([3.0, -3.0])
     assert script.ppo_loss(agent, batch, args)[1]["bound_loss"].item() == pytest.approx(expected, abs=0.1)
+
+
+@given(seeds, st.integers(1, 40), st.integers(1, 40), st.floats(-6, 0))
+def test_a_step_is_evened_out_and_keeps_its_directions_and_about_its_length(script, seed, rows, columns, size):
+    torch.manual_seed(seed)
+    left, values, right = torch.linalg.svd(torch.randn(rows, columns), full_matrices=False)
+    step = 10**size * left @ torch.logspace(0, -1.3, len(values)).diag() @ right  # twenty times apart
+    evened = left.T @ script.orthogonalized(step) @ right.T / step.norm()
+    assert_same(evened, evened.diagonal().diag(), 1e-3)
+    assert 0 < evened.diagonal().max() < 2 * evened.diagonal().min() and 0.6 < evened.norm() < 1.3
+    assert not script.orthogonalized(0 * step).any()

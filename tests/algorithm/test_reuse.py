@@ -57,6 +57,18 @@ def test_the_sampled_kls_estimate_the_exact_one_under_reuse(script):
         assert logged[name].item() == pytest.approx(logged["mean_kl_divergence"].item(), rel=0.1)
 
 
+def test_the_critic_s_targets_take_the_longer_trace_and_the_advantages_their_own(script):
+    args, envs, agent = script.build()
+    rollout = script.rollout(args, envs, agent)
+    short, long, both, floor = (
+        script.make_batch(agent, [rollout], dataclasses.replace(args, gae_lambda=actor, value_lambda=critic))
+        for actor, critic in [(0.2, 0.0), (0.9, 0.0), (0.2, 0.9), (0.9, 0.2)]
+    )
+    assert not torch.allclose(short.returns, long.returns)
+    assert_same([both.advantages, both.returns], [short.advantages, long.returns])
+    assert_same(list(floor), list(long))
+
+
 def test_an_update_sees_the_last_few_rollouts_and_always_as_many_samples(script, monkeypatch):
     numbers, seen, make_batch = {}, [], script.make_batch
 

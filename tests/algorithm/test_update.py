@@ -79,9 +79,14 @@ def test_gradients_that_stay_infinite_end_the_run(script, monkeypatch):
     assert summary()["status"] == "failed"
 
 
-def test_an_entropy_bonus_cannot_drive_the_deviation_up_without_end(script):
-    script.train(ent_coef=100.0, learning_rate=0.5, desired_kl=None, anneal_lr=False, total_timesteps=320)
-    assert_same(saved()["agent"]["log_std"].exp(), torch.tensor([10.0, 10.0]), 1e-5)
+@pytest.mark.parametrize(("flags", "ceiling"), [({}, 10.0), ({"max_std": 0.5}, 0.5)])
+def test_an_entropy_bonus_cannot_drive_the_deviation_up_without_end(script, flags, ceiling):
+    script.train(ent_coef=100.0, learning_rate=0.5, desired_kl=None, anneal_lr=False, total_timesteps=320, **flags)
+    assert_same(saved()["agent"]["log_std"].exp(), torch.tensor([ceiling, ceiling]), 1e-5)
+
+
+def test_a_deviation_that_starts_above_its_ceiling_is_refused(script):
+    assert "--max-std" in script.refusal(init_std=0.6, max_std=0.5)
 
 
 def test_without_a_kl_goal_the_rate_decays_linearly(script):
@@ -107,12 +112,25 @@ def test_the_critic_learns_at_its_own_rate(script):
 @pytest.mark.parametrize(("scale_lr", "shares"), [(True, [1, 1 / 2, 3 / 32]), (False, [1, 1, 1])])
 def test_a_wide_or_narrowing_actor_layer_learns_more_slowly(script, scale_lr, shares):
     flags = dict(hidden_sizes=(128, 64), num_minibatches=1, update_epochs=1, learning_rate=0.01, max_grad_norm=1e9)
-    agent, optimizer, batch, args = script.learner(**flags, scale_lr=scale_lr)
+    agent, optimizer, batch, args = script.learner(**flags, scale_lr=scale_lr, muon=False)
     before = copy.deepcopy(agent.state_dict())
     script.learn(agent, optimizer, batch, args)
     steps = {name: (x - before[name]).abs().max().item() / 0.01 for name, x in agent.named_parameters()}
     assert [steps.pop(f"actor.{i}.weight") for i in (0, 2, 4)] == pytest.approx(shares, rel=0.05)
     assert list(steps.values()) == pytest.approx([1] * len(steps), rel=0.05)  # Adam's first step is its rate
+
+
+def test_muon_turns_the_steps_of_both_networks_hidden_layers_and_of_nothing_else(script):
+    def steps(muon):
+        agent, optimizer, batch, args = script.learner(hidden_sizes=(8, 8), num_minibatches=1, update_epochs=1, muon=muon)
+        before = copy.deepcopy(agent.state_dict())
+        script.learn(agent, optimizer, batch, args)
+        return {name: x.detach() - before[name] for name, x in agent.named_parameters()}
+
+    adam, muon = steps(False), steps(True)
+    turned = {name for name in adam if not torch.equal(adam[name], muon[name])}
+    assert turned == {f"{net}.{i}.weight" for net in ("actor", "critic") for i in (0, 2)}
+    assert all((adam[name] * muon[name]).sum() > 0 for name in turned)
 
 
 def test_a_new_metric_is_one_line(script, monkeypatch):

@@ -51,7 +51,7 @@ def test_a_patched_reference_learns_resumes_evaluates_and_exports(name, referenc
     assert resume_evaluate_and_export(script, capfd) > LEARNED
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "categorical_critic", "muon", "beta_policy"])
+@pytest.mark.parametrize("name", ["layer_norm", "categorical_critic", "beta_policy"])
 def test_a_usual_edit_learns_on_the_fast_path_and_as_the_reference_does(name, reference, fast, edit, capfd):
     script, flags = edit(fast, name), dict(num_steps=32, update_epochs=4, learning_rate=0.003)
     expected = weights(edit(reference, name), "reference", **flags, total_timesteps=384)

@@ -5,13 +5,13 @@ import releases
 from harness import ROOT, curves
 from releases import RELEASES, command_line, name_of
 
-DEPARTURES = "reuse kl_coef adv_floor std_bonus desired_kl scale_lr bound_coef activation".split()
+DEPARTURES = "reuse kl_coef adv_floor std_bonus desired_kl scale_lr bound_coef activation muon".split()
 
 
 @pytest.mark.parametrize("case", releases.PLAIN)
 def test_a_seeded_run_reaches_the_first_release_s_weights(script, case):
     RELEASES[0].bring("features.npz")
-    script.module.train(script.Args(**RELEASES[0].flags(name_of(script), case)))
+    script.module.train(script.Args(**RELEASES[0].flags(name_of(script), case), muon=False, value_lambda=0.0))
     RELEASES[0].assert_reached(name_of(script), case)
 
 
@@ -34,7 +34,7 @@ def test_the_documented_line_of_flags_gives_textbook_ppo(script):
     agent.actor[-1].bias.data += 2  # beyond the bounds, and far from the policy that made the data
     loss, logged = script.ppo_loss(agent, batch, args)
     assert loss.item() == pytest.approx((logged["policy_loss"] + args.vf_coef * logged["value_loss"]).item())
-    assert (args.desired_kl, args.scale_lr, args.activation) == (None, False, "tanh")
+    assert (args.desired_kl, args.scale_lr, args.muon, args.activation) == (None, False, False, "tanh")
 
     RELEASES[0].bring("features.npz")
     script.main([*words, *command_line(releases.CASES[name]["annealed"])])  # flags that knew of no other departure
