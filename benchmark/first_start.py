@@ -1,6 +1,6 @@
 """How long the README's command takes to its first update, with an empty compile cache and a full one, and its memory.
 
-So too with the last release, and with five usual edits.
+So too with the last release, and with four usual edits.
 
     python benchmark/first_start.py --repeats 3
 """
@@ -19,7 +19,7 @@ from benchmark.time_to_policy import CACHE_VARIABLES
 from benchmark.watch import ROOT, Trace, exit_with, released_tree, watch
 from ppo_kit.sweep.tables import table
 
-EDITS = ["categorical_critic", "layer_norm", "gru", "beta_policy", "muon"]
+EDITS = ["categorical_critic", "layer_norm", "gru", "beta_policy"]
 
 
 def edited(name: str, folder: str) -> Path:

@@ -60,6 +60,7 @@ def script_command(script: str, settings: Settings, tree: Path = ROOT) -> list[s
     )
     flags += " --bf16" * settings.bf16 + ' --env-kwargs {"device":"cpu"}' * (settings.vector_env == "native")
     flags += " --no-batch-envs" * script.endswith("_gymnasium") + PLAIN_PPO
+    flags += " --no-muon" * (tree == ROOT)  # the last release has none
     path = tree / f"{script.removesuffix('_gymnasium')}.py"
     return [sys.executable, str(path), "--env-id", settings.env_id, *flags.split()]
 

@@ -122,7 +122,9 @@ def test_a_wide_or_narrowing_actor_layer_learns_more_slowly(script, scale_lr, sh
 
 def test_muon_turns_the_steps_of_both_networks_hidden_layers_and_of_nothing_else(script):
     def steps(muon):
-        agent, optimizer, batch, args = script.learner(hidden_sizes=(8, 8), num_minibatches=1, update_epochs=1, muon=muon)
+        agent, optimizer, batch, args = script.learner(
+            hidden_sizes=(8, 8), num_minibatches=1, update_epochs=1, muon=muon
+        )
         before = copy.deepcopy(agent.state_dict())
         script.learn(agent, optimizer, batch, args)
         return {name: x.detach() - before[name] for name, x in agent.named_parameters()}

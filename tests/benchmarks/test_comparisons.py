@@ -6,11 +6,11 @@ from harness import wait_for
 
 psutil = pytest.importorskip("psutil")
 
-from benchmark import side_by_side, throughput, time_to_policy  # noqa: E402
+from benchmark import against_sac, side_by_side, throughput, time_to_policy  # noqa: E402
 from benchmark.ceilings import env_steps, physics_steps  # noqa: E402
 from benchmark.peers import Settings  # noqa: E402
 from benchmark.peers.progress import Progress  # noqa: E402
-from benchmark.watch import Trainer, TrainerFailed, in_turns, steady_rate, watch  # noqa: E402
+from benchmark.watch import Trace, Trainer, TrainerFailed, in_turns, steady_rate, watch  # noqa: E402
 from ppo_kit.cores import usable_cores  # noqa: E402
 from ppo_kit.sweep.events import read_events  # noqa: E402
 
@@ -115,3 +115,24 @@ def test_the_releases_are_compared_row_by_row(monkeypatch, capsys):
     monkeypatch.setattr(side_by_side, "measures", lambda: {"A rate": lambda seconds: [1000, 2500], "Another": None})
     assert side_by_side.main(["--only", "rate"]) == 0
     assert "| A rate | 1,000 | 2,500 | 2.50x |" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_race_s_curve_averages_the_episodes_of_each_slice_of_time(monkeypatch):
+    monkeypatch.setattr(against_sac, "SLICES", 4)
+    trace = Trace(None, updates={10: 1.0, 20: 2.0, 30: 5.0, 40: 12.0}, returns={10: 3.0, 20: 5.0, 40: 9.0})
+    curve = against_sac.in_slices(trace, 12.0)
+    assert (curve.steps.tolist(), curve.seconds.tolist(), curve.values.tolist()) == ([15, 40], [1.5, 12], [4, 9])
+
+
+def test_the_race_against_sac_publishes_every_seed_and_the_curves(tmp_path, monkeypatch):
+    def race(env_id, seed, steps, env):
+        curve = against_sac.in_slices(Trace(None, {1: 1.0, steps: 9.0}, {1: 0.0, steps: 100.0 * seed}), 9.0)
+        return dict.fromkeys([against_sac.OURS, *against_sac.PEERS], curve)
+
+    monkeypatch.setattr(against_sac, "race", race)
+    monkeypatch.setattr(against_sac, "warm_up", lambda env_id, env: None)
+    monkeypatch.setattr(against_sac, "is_installed", lambda module: True)
+    assert against_sac.main(["--seeds", "4", "5", "--out", str(tmp_path / "sac.md")]) == 0
+    text = " ".join((tmp_path / "sac.md").read_text().split())
+    assert "| Hopper-v5 | ppo_fast | 400; 500 | 1,000,000; 1,000,000 | 9; 9 |" in text and "(sac.png)" in text
+    assert (tmp_path / "sac.png").stat().st_size > 1000

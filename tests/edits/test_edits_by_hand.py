@@ -145,7 +145,7 @@ def test_a_second_optimizer_that_the_first_holds_is_compiled_with_it(reference, 
         ('{"params": actor}', '{"params": [x for x in actor if x is not agent.actor[0].weight]}'),
         before("scale_rewards = RewardScaler", 8, "optimizer.muon = torch.optim.Muon([agent.actor[0].weight], 0.01)"),
         in_the_loop("optimizer.muon.param_groups[0]['lr'] *= 0.5"),
-        before("for weight, old in before.items():", 4, "optimizer.muon.step()", "optimizer.muon.zero_grad()"),
+        before("for weight in actor if args.scale_lr", 4, "optimizer.muon.step()", "optimizer.muon.zero_grad()"),
     )
     expected = weights(edit(reference, *changes), "edited")
     assert_same(weights(edit(fast, *changes), "fast", compile=True), expected, 1e-3)
