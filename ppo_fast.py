@@ -93,7 +93,7 @@ class Args:
     # The networks
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths, of actor and critic alike
     activation: Literal["tanh", "relu", "elu", "silu", "rms-elu"] = "rms-elu"  # the hidden layers' nonlinearity
-    init_std: float = 0.4  # the policy's deviation at the start, where the action bounds are -1 and 1
+    init_std: float = 0.6  # the policy's deviation at the start, where the action bounds are -1 and 1
     max_std: float = 10.0  # and its ceiling, since a bonus widens an action that hardly matters without end
 
     # PPO
@@ -102,7 +102,7 @@ class Args:
     num_minibatches: int = 16  # minibatches in an epoch
     update_epochs: int = 3  # passes over an update's samples
     gamma: float = 0.995  # the discount
-    gae_lambda: float = 0.92  # the decay of GAE's trace
+    gae_lambda: float = 0.88  # the decay of GAE's trace
     value_lambda: float = 0.95  # the critic's targets decay by the greater of this and --gae-lambda
     norm_adv: bool = True  # standardize the advantages of each minibatch
     adv_floor: float = 0.05  # added to the advantages' deviation, so that --norm-adv does not blow up mere noise
@@ -110,7 +110,7 @@ class Args:
     clip_vloss: bool = False  # clip the value's change by --clip-coef too
     vf_coef: float = 0.5  # weight of the value loss
     ent_coef: float = 0.0  # weight of the entropy bonus
-    std_bonus: float = 0.01  # weight of a bonus for the mean log-deviation: --ent-coef, over the number of actions
+    std_bonus: float = 0.015  # weight of a bonus for the mean log-deviation: --ent-coef, over the number of actions
     kl_coef: float = 0.5  # weight of the exact KL in the loss
     bound_coef: float = 0.01  # weight of the penalty on action means outside the bounds
     max_grad_norm: float = 0.5  # gradients are scaled down to this norm
