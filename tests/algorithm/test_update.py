@@ -79,7 +79,7 @@ def test_gradients_that_stay_infinite_end_the_run(script, monkeypatch):
     assert summary()["status"] == "failed"
 
 
-@pytest.mark.parametrize(("flags", "ceiling"), [({}, 10.0), ({"max_std": 0.5}, 0.5)])
+@pytest.mark.parametrize(("flags", "ceiling"), [({}, 10.0), ({"max_std": 0.8}, 0.8)])
 def test_an_entropy_bonus_cannot_drive_the_deviation_up_without_end(script, flags, ceiling):
     script.train(ent_coef=100.0, learning_rate=0.5, desired_kl=None, anneal_lr=False, total_timesteps=320, **flags)
     assert_same(saved()["agent"]["log_std"].exp(), torch.tensor([ceiling, ceiling]), 1e-5)
