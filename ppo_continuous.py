@@ -82,7 +82,7 @@ class Args:
     # The networks
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths, of actor and critic alike
     activation: Literal["tanh", "relu", "elu", "silu", "rms-elu"] = "rms-elu"  # the hidden layers' nonlinearity
-    init_std: float = 0.6  # the policy's deviation at the start, where the action bounds are -1 and 1
+    init_std: float = 0.5  # the policy's deviation at the start, where the action bounds are -1 and 1
     max_std: float = 10.0  # and its ceiling, since a bonus widens an action that hardly matters without end
 
     # PPO
@@ -91,7 +91,7 @@ class Args:
     num_minibatches: int = 16  # minibatches in an epoch
     update_epochs: int = 3  # passes over an update's samples
     gamma: float = 0.995  # the discount
-    gae_lambda: float = 0.88  # the decay of GAE's trace
+    gae_lambda: float = 0.8  # the decay of GAE's trace
     value_lambda: float = 0.95  # the critic's targets decay by the greater of this and --gae-lambda
     norm_adv: bool = True  # standardize the advantages of each minibatch
     adv_floor: float = 0.05  # added to the advantages' deviation, so that --norm-adv does not blow up mere noise
@@ -109,7 +109,7 @@ class Args:
     anneal_lr: bool = True  # decay the learning rate and --desired-kl linearly to zero
     desired_kl: float | None = 0.03  # adapt the actor's rate instead, so that an update moves the policy by this KL
     scale_lr: bool = True  # let the actor's layers with many inputs or few outputs learn more slowly
-    muon: bool = True  # make each step of a hidden layer equally large in all directions
+    muon: bool = True  # make each step of the weights between hidden layers equally large in all directions
 
     # Evaluation
     eval_interval: int = 200  # updates between evaluations
@@ -730,7 +730,7 @@ def adapt_lr(lr: float, desired_kl: float, kl: float, stopped_at: float | None) 
 
 @torch.no_grad()
 def scaled_step(agent: Agent, optimizer: Any, args: Args) -> None:
-    """A step of the optimizer, evened out in the hidden layers. The actor's wide and narrowing layers keep only a part.
+    """A step of the optimizer, evened out between hidden layers. The actor's wide and narrowing ones keep a part.
 
     Adam moves all weights about equally far, so a layer's output moves in proportion to its inputs. At one rate for
     all, such a layer uses up the update's KL and leaves the others little. 64 and 3 are tuned.
@@ -738,7 +738,7 @@ def scaled_step(agent: Agent, optimizer: Any, args: Args) -> None:
     actor, critic = ([weight for weight in net.parameters() if weight.ndim == 2] for net in (agent.actor, agent.critic))
     before = {weight: weight.clone() for weight in actor + critic}
     optimizer.step()
-    for weight in actor[:-1] + critic[:-1] if args.muon else ():
+    for weight in actor[1:-1] + critic[1:-1] if args.muon else ():  # the first would chase rare inputs
         weight.copy_(before[weight] + orthogonalized(weight - before[weight]))
     for weight in actor if args.scale_lr else ():
         outputs, inputs = weight.shape

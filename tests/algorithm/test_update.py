@@ -120,10 +120,10 @@ def test_a_wide_or_narrowing_actor_layer_learns_more_slowly(script, scale_lr, sh
     assert list(steps.values()) == pytest.approx([1] * len(steps), rel=0.05)  # Adam's first step is its rate
 
 
-def test_muon_turns_the_steps_of_both_networks_hidden_layers_and_of_nothing_else(script):
+def test_muon_turns_the_steps_between_both_networks_hidden_layers_and_no_others(script):
     def steps(muon):
         agent, optimizer, batch, args = script.learner(
-            hidden_sizes=(8, 8), num_minibatches=1, update_epochs=1, muon=muon
+            hidden_sizes=(8, 8, 8), num_minibatches=1, update_epochs=1, muon=muon
         )
         before = copy.deepcopy(agent.state_dict())
         script.learn(agent, optimizer, batch, args)
@@ -131,7 +131,7 @@ def test_muon_turns_the_steps_of_both_networks_hidden_layers_and_of_nothing_else
 
     adam, muon = steps(False), steps(True)
     turned = {name for name in adam if not torch.equal(adam[name], muon[name])}
-    assert turned == {f"{net}.{i}.weight" for net in ("actor", "critic") for i in (0, 2)}
+    assert turned == {f"{net}.{i}.weight" for net in ("actor", "critic") for i in (2, 4)}
     assert all((adam[name] * muon[name]).sum() > 0 for name in turned)
 
 

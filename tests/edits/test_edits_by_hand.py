@@ -76,7 +76,7 @@ def test_frozen_weights_stay_and_an_annealed_buffer_keep_the_fast_path(follows):
         in_the_loss("loss = loss + agent.pull * (mean - agent.target(batch.actor_obs)).square().mean()"),
         in_the_loop("agent.pull *= 0.5"),
     )
-    assert_same(found["log_std"], torch.full((2,), math.log(0.6)))
+    assert_same(found["log_std"], torch.full((2,), math.log(0.5)))
     assert_same(found["target.0.weight"], found["start"])
 
 
