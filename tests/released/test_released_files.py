@@ -55,6 +55,7 @@ def test_a_killed_run_goes_on_with_its_own_flags_and_draws_one_curve(script, rel
     old = saved()
     script.main(["--run-dir", "run", "--total-timesteps", str(releases.RESUMED_TO * BATCH)])
     assert saved()["args"].items() >= (old["args"] | dict(total_timesteps=releases.RESUMED_TO * BATCH)).items()
+    assert (saved()["args"]["muon"], saved()["args"]["value_lambda"]) == (False, 0)  # which it never had
     more = (releases.RESUMED_TO - releases.SAVED_AT) * BATCH
     assert saved()["agent"]["actor_norm.count"] == old["agent"]["actor_norm.count"] + more
     assert saved()["optimizer"]["state"][0]["step"] > old["optimizer"]["state"][0]["step"]

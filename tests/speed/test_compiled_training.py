@@ -21,8 +21,9 @@ compiles = pytest.mark.usefixtures("stays_compiled")
 
 
 @compiles
-def test_compiled_training_reaches_the_reference_s_weights(reference, fast):
-    flags = dict(learning_rate=0.01, total_timesteps=320)
+@pytest.mark.parametrize("hidden_sizes", [(16,), (16, 24, 8)])  # Muon turns a tall step and a wide one
+def test_compiled_training_reaches_the_reference_s_weights(reference, fast, hidden_sizes):
+    flags = dict(learning_rate=0.01, total_timesteps=320, hidden_sizes=hidden_sizes)
     reference.train(**flags, target_kl=COMPILED["target_kl"])
     fast.train(**flags, **COMPILED, run_dir="fast")
     assert curves("fast")["update/optimizer_steps"] == curves()["update/optimizer_steps"]
