@@ -600,7 +600,7 @@ class Batch(NamedTuple):
 @torch.no_grad()
 def make_batch(agent: Agent, recent: Sequence[Rollout], args: Args) -> Batch:
     """The recent rollouts, corrected to the present policy as in V-trace (Queeney et al., 2021), so that the ratio,
-    the clip and the KL measure this update's move alone. With one rollout rho is 1, and this is textbook PPO."""
+    the clip and the KL measure this update's move alone. With one rollout rho is 1, as in textbook PPO."""
     rollout = Rollout(*(torch.cat(column, dim=1) for column in zip(*recent, strict=True)))  # as if of more envs
     actor_obs = agent.actor_norm(agent.layout.select(rollout.obs, "actor"))
     means, log_stds = agent.policy(actor_obs)
@@ -739,7 +739,10 @@ def scaled_step(agent: Agent, optimizer: Any, args: Args) -> None:
     before = {weight: weight.clone() for weight in actor + critic}
     optimizer.step()
     for weight in actor[1:-1] + critic[1:-1] if args.muon else ():  # the first would chase rare inputs
-        weight.copy_(before[weight] + orthogonalized(weight - before[weight]))
+        start = before[weight]
+        if any(group.get("weight_decay") for group in optimizer.param_groups):  # keep it out, or it would be magnified
+            start = start * ((weight * start).sum() / (start.square().sum() + 1e-12))
+        weight.copy_(start + orthogonalized(weight - start))
     for weight in actor if args.scale_lr else ():
         outputs, inputs = weight.shape
         weight.lerp_(before[weight], 1 - min(inputs, 64, 3 * outputs) / inputs)
@@ -747,7 +750,7 @@ def scaled_step(agent: Agent, optimizer: Any, args: Args) -> None:
 
 def orthogonalized(step: Tensor) -> Tensor:
     """A few directions make up most of a gradient, and the others would hardly learn. So, as in Muon (Jordan et al.,
-    2024), a polynomial brings all singular values near each other. The step stays about as long."""
+    2024), a polynomial brings all singular values near each other, at about their root mean square."""
     if step.shape[0] > step.shape[1]:
         return orthogonalized(step.T).T
     length = step.square().sum().sqrt()
@@ -1104,7 +1107,8 @@ def check_args(args: Args) -> None:
         kit.limits.check(args)
     for name in KIT_FLAGS:
         require(kit or getattr(args, name) == getattr(Args, name), f"{flag(name, getattr(args, name))} needs {THE_KIT}")
-    require(0 <= args.gamma <= 1 and 0 <= args.gae_lambda <= 1, "--gamma and --gae-lambda must be from 0 to 1.")
+    for name in ("gamma", "gae_lambda", "value_lambda"):
+        require(0 <= getattr(args, name) <= 1, f"{flag(name, getattr(args, name))} must be from 0 to 1.")
     require(1 <= args.batch_size <= args.total_timesteps, "--total-timesteps must be --num-envs x --num-steps or more.")
     require(1 <= args.num_minibatches <= args.batch_size * args.num_rollouts / 2, "--num-minibatches is out of range.")
     require(args.learning_rate > 0 or not args.desired_kl, "--learning-rate 0.0 needs --desired-kl None.")

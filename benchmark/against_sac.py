@@ -55,7 +55,9 @@ def race(env_id: str, seed: int, steps: int, env: dict[str, str]) -> dict[str, S
     for name, peer in PEERS.items():
         command = replace(peer, env_id=env_id, seed=seed, threads=len(usable_cores())).command()
         traces[name] = watch(command, lambda _: False, duration, env=env)
-    return {name: in_slices(trace, duration) for name, trace in traces.items() if trace.returns}
+        if not traces[name].returns:
+            raise SystemExit(f"error: {name} ended no episode of {env_id} in time. Raise --total-timesteps.")
+    return {name: in_slices(trace, duration) for name, trace in traces.items()}
 
 
 def warm_up(env_id: str, env: dict[str, str]) -> None:
@@ -114,7 +116,10 @@ def main(argv: list[str] | None = None) -> int:
     if args.out:
         plot(curves, figure := args.out.with_suffix(".png"))
         results += f"\n\n![Training return over wall-clock time]({figure.name})"
-    caption = "Each seed, as a mean over the last twentieth of the time in which an episode ended."
+    caption = (
+        "Each seed, as a mean over the last twentieth of the time in which an episode ended. "
+        "SAC ends few episodes in that time, so its last policy is somewhat better than its figure."
+    )
     publish(f"{caption}\n\n{results}", ["benchmark/against_sac.py", *argv], args.out)
     return 0
 

@@ -1,4 +1,4 @@
-"""Today's scripts beside the last release's, on the same work, by turns of half a second.
+"""Today's scripts beside the last release's, by turns of half a second.
 
     python benchmark/side_by_side.py
 

@@ -46,9 +46,11 @@ def check(args: Any) -> None:
     read_object(args.env_wrappers, "--env-wrappers")
     is_export_bad = args.export and Path(args.export).is_dir()
     weights = getattr(args, "motion_weights", ())
+    is_loaded = args.checkpoint or (args.run_dir and Path(args.run_dir, "latest.pt").exists())
+    first_std = getattr(args, "init_std", 0) if not is_loaded or "init_std" in args.renew else 0
     for is_wrong, problem in (
         (args.batch_size * args.num_rollouts > MAX_SAMPLES, "--num-envs x --num-steps x --reuse may be 2^27 at most."),
-        (getattr(args, "init_std", 0) > getattr(args, "max_std", 10), "--init-std is above --max-std: raise that too."),
+        (first_std > getattr(args, "max_std", 10), f"--init-std {first_std} is above --max-std. Change either."),
         (weights and len(weights) != len(args.motions), "--motion-weights needs one number for each of --motions."),
         (args.watch and not (args.evaluate and args.eval_episodes), "--watch needs --evaluate, and --eval-episodes."),
         ({*args.renew} - {"init_std", "learning_rate"}, "--renew takes init_std and learning_rate."),

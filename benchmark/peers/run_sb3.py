@@ -21,7 +21,7 @@ class PoolVecEnv(VecEnv):
         super().__init__(pool.num_envs, pool.single_observation_space, pool.single_action_space)
 
     def reset(self) -> np.ndarray:
-        return self.pool.reset()[0]
+        return self.pool.reset(seed=self._seeds[0])[0]
 
     def step_async(self, actions: np.ndarray) -> None:
         self.actions = actions

@@ -89,6 +89,12 @@ def test_a_deviation_that_starts_above_its_ceiling_is_refused(script):
     assert "--max-std" in script.refusal(init_std=0.6, max_std=0.5)
 
 
+def test_a_saved_run_takes_a_ceiling_below_the_deviation_that_it_began_with(script):
+    script.train(init_std=0.6)
+    script.train(init_std=0.6, max_std=0.3, total_timesteps=192)
+    assert saved()["agent"]["log_std"].exp().max() < 0.3001
+
+
 def test_without_a_kl_goal_the_rate_decays_linearly(script):
     script.train(learning_rate=4e-4, desired_kl=None, total_timesteps=128)
     assert [lr for _, lr in curves()["charts/learning_rate"]] == pytest.approx([4e-4, 3e-4, 2e-4, 1e-4])
@@ -133,6 +139,15 @@ def test_muon_turns_the_steps_between_both_networks_hidden_layers_and_no_others(
     turned = {name for name in adam if not torch.equal(adam[name], muon[name])}
     assert turned == {f"{net}.{i}.weight" for net in ("actor", "critic") for i in (2, 4)}
     assert all((adam[name] * muon[name]).sum() > 0 for name in turned)
+
+
+def test_muon_does_not_magnify_weight_decay(script):
+    args, _, agent = script.build(hidden_sizes=(32, 32), muon=True)
+    optimizer = torch.optim.AdamW(script.parameter_groups(agent), lr=0.01, weight_decay=0.5)
+    before = (weight := agent.critic[2].weight).detach().clone()
+    weight.grad = torch.randn(32, 1).sign() * torch.randn(32).sign()  # one direction, so the others are magnified
+    script.scaled_step(agent, optimizer, args)
+    assert 1 - ((weight * before).sum() / before.square().sum()).item() == pytest.approx(0.005, abs=0.003)
 
 
 def test_a_new_metric_is_one_line(script, monkeypatch):

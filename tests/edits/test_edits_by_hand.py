@@ -41,8 +41,8 @@ def in_the_loss(*lines):
 def follows(reference, fast, edit, capfd):
     """Asserts that changes have an effect, and the same in both scripts. Gives the weights of the fast one."""
 
-    def follows(*changes, notes=0):
-        flags = dict(clip_coef=10.0)  # else rounding now and then puts a sample on the clip's other side
+    def follows(*changes, notes=0, **flags):
+        flags |= dict(clip_coef=10.0)  # else rounding now and then puts a sample on the clip's other side
         expected = weights(edit(reference, *changes), "edited", **flags)
         assert_differ(expected, weights(reference, "unedited", **flags))
         assert_same(found := weights(edit(fast, *changes), "fast", compile=True, **flags), expected, 1e-4)
@@ -130,6 +130,10 @@ def test_a_changing_value_in_the_policy_is_obeyed_in_one_process_and_refused_wit
 )
 def test_hooks_on_gradients_and_weights_in_no_group_are_obeyed(follows, change):
     follows(change)
+
+
+def test_weight_decay_beside_muon_stays_compiled(follows):
+    follows("adamw", hidden_sizes=(16, 16))
 
 
 def test_an_option_that_the_kit_s_adam_lacks_is_refused_and_the_advice_works(follows, fast, edit):
