@@ -63,7 +63,7 @@ class Args:
     motions: tuple[str, ...] = ()  # .npz clips to move like (none: the env's own, such as the humanoids' walk)
     total_timesteps: int = 1_000_000  # the budget in env steps, rounded down to whole updates
     stop_early: bool = False  # cut that budget once the evaluations succeed, or no longer improve
-    stop_success: float = 0.9  # the share of an evaluation's episodes that must succeed for that
+    stop_success: float = 0.9  # the share of an evaluation's episodes that must succeed for that, on every clip
     seed: int = 1  # seeds the weights, the noise and every env
     target_kl: float | None = None  # end an update at the first minibatch whose approximate KL is over this
     run_dir: str | None = None  # where output goes (None: a new folder in runs/); a run found there is resumed
@@ -1246,7 +1246,8 @@ def cut_budget(run: "Run", args: Args) -> None:
     result = run.record["eval"]
     returns = run.record["returns"] = [*run.record.get("returns", []), result["episodic_return"]]
     earlier, later = max(returns[: len(returns) // 2], default=0), max(returns[len(returns) // 2 :])
-    is_learned = result.get("success_rate", 0) >= args.stop_success
+    failures = (1 - result.get("success_rate", 0)) * len(args.motions or [0])  # as if they were all of one clip
+    is_learned = 1 - failures >= args.stop_success
     is_stuck = len(returns) >= 12 and later < earlier + 0.02 * abs(earlier)
     if (is_learned or is_stuck) and (budget := math.ceil(1.2 * run.global_step)) < args.total_timesteps:
         args.total_timesteps = run.flags["total_timesteps"] = run.bar.total = budget

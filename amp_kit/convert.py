@@ -83,10 +83,7 @@ def convert_motion(
             notes.append("mirrored: left and right are exchanged")
     except KitError as error:
         raise KitError(f"{source}: {error}") from None
-    if isinstance(motion, JointMotion):
-        notes += find_problems(model, qpos, motion.fps, speed_limits) or [
-            "no limit violations and no floor penetration"
-        ]
+    notes += find_problems(model, qpos, motion.fps, speed_limits) or ["no limit violations and no floor penetration"]
     seconds = (len(qpos) - 1) / motion.fps
     speed = np.linalg.norm(np.diff(motion.root[:, :2], axis=0), axis=1).sum() / seconds
     notes.append(f"clip: {len(qpos)} frames at {motion.fps:g} fps, {seconds:.2f} s, mean speed {speed:.2f} m/s")

@@ -47,6 +47,7 @@ def open_checkpoint(checkpoint: str, script_path: Path | None, env_kwargs: str |
     """The script that plays it, and its flags."""
     script = import_script(script_path) if script_path else importlib.import_module("ppo_amp")
     args = script.parse_args(["--checkpoint", checkpoint, *(["--env-kwargs", env_kwargs] if env_kwargs else [])])
+    args.eval_sample = False  # the kit plays the mean action
     script.check_args(args)
     script.set_up_torch(args)
     return script, args

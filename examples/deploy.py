@@ -34,16 +34,23 @@ class Robot:
         if not any(geom.type == mujoco.mjtGeom.mjGEOM_PLANE for geom in spec.geoms):
             spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], contype=-1, conaffinity=-1)
         self.model = model = spec.compile()
+        model.geom_size[model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE.value, :2] = 0  # endless for `ground` too
         self.substeps = max(1, round(meta["control_period"] / physics_step))
         model.opt.timestep = meta["control_period"] / self.substeps
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_ACTUATION.value  # the torques are ours
         self.data, self.height = mujoco.MjData(model), meta["standing_height"]
         self.kp, self.kd = np.array(meta["stiffness"]), np.array(meta["damping"])
         self.limit = np.array([np.inf if x is None else x for x in meta["torque_limit"]])
-        joints = [model.joint(int(name[1:]) if name.startswith("#") else name) for name in meta["joint_names"]]
+        joints = [model.joint(name_or_number(name)) for name in meta["joint_names"]]
         self.columns, self.dofs = [joint.qposadr[0] for joint in joints], [joint.dofadr[0] for joint in joints]
         model.geom_group[:] = model.body_weldid[model.geom_bodyid] > 0  # the ground is group 0, for `ground`
-        self.base = self.data.joint(model.body_jntadr[model.body_rootid[joints[0].bodyid[0]]])  # the free joint
+        root = model.body_rootid[joints[0].bodyid[0]]
+        self.base = self.data.joint(model.body_jntadr[root])  # the free joint
+        self.is_raised = (model.body_rootid == root) & ("feet" in meta)  # the bodies that must stay off the ground
+        feet = [model.body(name_or_number(name)).id for name in meta.get("feet", ())]
+        for body in np.flatnonzero(self.is_raised)[1:]:
+            self.is_raised[body] = body not in feet and self.is_raised[model.body_parentid[body]]
+        self.data.qpos[:] = model.key_qpos[0] if model.nkey else model.qpos0  # for the joints that have no motor
         self.data.qpos[self.columns], self.base.qpos[2:] = meta["default_pose"], [self.height, 1, 0, 0, 0]
         self.height -= self.ground(complex(*self.base.qpos[:2]))
         model.dof_armature[self.dofs] = meta.get("armature", model.dof_armature[self.dofs])
@@ -68,16 +75,22 @@ class Robot:
         eye, groups = np.array([place.real, place.imag, self.base.qpos[2] + self.height]), np.eye(6, dtype=np.uint8)[0]
         return eye[2] - mujoco.mj_ray(self.model, self.data, eye, [0, 0, -1], groups, True, -1, None)
 
+    def altitude(self) -> float:
+        return self.base.qpos[2] - self.ground(complex(*self.base.qpos[:2]))
+
     def is_down(self) -> bool:
-        above = self.base.qpos[2] - self.ground(complex(*self.base.qpos[:2]))
-        return bool(above < 0.4 * self.height or matrix(self.base.qpos[3:])[2, 2] < 0.5)
+        """As in training: low, tilted, or on the ground with more than its feet."""
+        pairs = self.model.geom_bodyid[self.data.contact.geom]
+        touches = self.is_raised[pairs[(self.model.body_weldid[pairs] == 0).any(1)]].any()
+        return bool(touches or self.altitude() < 0.5 * self.height or matrix(self.base.qpos[3:])[2, 2] < 0.5)
 
 
 class Policy:
     def __init__(self, path: str) -> None:
-        if Path(path).suffix in (".pt", ".jit") or not Path(path).is_file():
-            raise SystemExit(f"{path} is no ONNX file: --export policy.onnx writes one")
-        self.session = onnxruntime.InferenceSession(path)
+        try:
+            self.session = onnxruntime.InferenceSession(path)
+        except Exception as error:  # its errors have no class in common
+            raise SystemExit(f"{path} is no ONNX file: --export policy.onnx writes one. {error}") from None
         self.meta = {key: json.loads(text) for key, text in self.session.get_modelmeta().custom_metadata_map.items()}
         if "joint_names" not in self.meta or [part["key"] for part in self.meta["obs_layout"]] != ["policy"]:
             raise SystemExit(f"{path} is not from amp_kit:Robot-v0 or Track-v0, without wrappers or --actor-obs")
@@ -96,6 +109,10 @@ class Policy:
             low, high = np.array(self.meta["joint_limits"], float).T  # null, for no limit, becomes NaN
             targets = np.fmin(np.fmax(targets, low), high)
         return targets
+
+
+def name_or_number(name: str) -> str | int:
+    return int(name[1:]) if name.startswith("#") else name
 
 
 def matrix(quaternion: np.ndarray) -> np.ndarray:
@@ -166,8 +183,8 @@ def walk(policy: Policy, robot: Robot, script: np.ndarray) -> dict[str, Any]:
 
 
 def perform(policy: Policy, robot: Robot, clip: dict[str, Any], laps: int) -> dict[str, Any]:
-    """From a stand, through the clip, to a stand. It gives up if the base is a radian off, as training does."""
-    names = "orientation", "spin", "pose", "rate", "target", "torque", "cue"
+    """From a stand, through the clip, to a stand. It gives up where training does: too far off in height or turn."""
+    names = "height", "orientation", "spin", "pose", "rate", "target", "torque", "cue"
     rows = {name: np.frombuffer(base64.b64decode(clip[name]), "<f4").reshape(clip["frames"], -1) for name in names}
     first, last = clip["first"], clip["last"]
     order = [*range(last), *list(range(first, last)) * (laps - clip["laps"]), *range(last, clip["frames"])]
@@ -182,7 +199,7 @@ def perform(policy: Policy, robot: Robot, clip: dict[str, Any], laps: int) -> di
             yaw = np.arctan2(turn[1, 0] - turn[0, 1], turn[0, 0] + turn[1, 1])
             anchor = matrix(np.array([np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)]))
         off, expected = (anchor @ matrix(rows["orientation"][frame])).T @ rotation, frame + 1
-        if (np.trace(off) - 1) / 2 < np.cos(1):
+        if (np.trace(off) - 1) / 2 < np.cos(1) or abs(robot.altitude() - rows["height"][frame, 0]) > 0.3 * robot.height:
             return {"fell": True, "joint_error": round(float(np.mean(errors)), 3)}
         terms = dict(spin_error=spin - rows["spin"][frame], turn_error=(off - off.T)[[2, 0, 1], [1, 2, 0]] / 2)
         terms |= dict(pose_error=pose - rows["pose"][frame], rate_error=rate - rows["rate"][frame])
@@ -201,8 +218,13 @@ def drive(
     laps: int | None = None,
     script: str | None = None,
 ) -> dict[str, Any]:
+    if not (physics_step > 0 and (seconds is None or seconds > 0) and np.isfinite(command or 0).all()):
+        raise SystemExit("--physics-step and --seconds must be above 0, and --command finite")
     brain = Policy(policy)
-    robot, clips = Robot(brain.meta, mjcf, physics_step), brain.meta.get("clips")
+    try:
+        robot, clips = Robot(brain.meta, mjcf, physics_step), brain.meta.get("clips")
+    except (KeyError, IndexError, ValueError) as error:
+        raise SystemExit(f"{mjcf} is no MJCF file with this policy's robot: {error}") from None
     if (command or seconds or script) if clips else (clip or laps):
         raise SystemExit("--command, --seconds and --script are for a walker, and --clip and --laps for a performer")
     if script and (command or seconds):

@@ -45,7 +45,7 @@ def check(args: Any) -> None:
     read_object(args.env_kwargs, "--env-kwargs")
     read_object(args.env_wrappers, "--env-wrappers")
     is_export_bad = args.export and Path(args.export).is_dir()
-    weights = getattr(args, "motion_weights", ())
+    weights = () if args.evaluate else getattr(args, "motion_weights", ())  # then --motions chooses among its clips
     is_loaded = args.checkpoint or (args.run_dir and Path(args.run_dir, "latest.pt").exists())
     first_std = getattr(args, "init_std", 0) if not is_loaded or "init_std" in args.renew else 0
     for is_wrong, problem in (

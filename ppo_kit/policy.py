@@ -86,6 +86,8 @@ def are_transparent(envs: Any) -> bool:
     """Whether actions and observations go through the first env's wrappers as they are, as through one for rewards."""
     env, state, inside, outside = envs.envs[0], env_state.save(envs), [], []
     step, rng = env.unwrapped.step, np.random.default_rng(0)
+    space, inner = env.action_space, env.unwrapped.action_space
+    bounds = np.clip([space.low, space.high], inner.low, inner.high).clip(-1e3, 1e3)  # where a clipping one shows
 
     def watched(action: np.ndarray) -> Any:
         result = step(action)
@@ -94,14 +96,17 @@ def are_transparent(envs: Any) -> bool:
 
     env.reset(seed=0)
     with mock.patch.object(env.unwrapped, "step", watched):
-        for action in rng.uniform(-0.5, 0.5, (3, *env.action_space.shape)).astype(np.float32):
+        for action in np.array([*rng.uniform(-0.5, 0.5, (3, *space.shape)), *bounds], np.float32):
             outside += copy.deepcopy(tree_leaves((action, env.step(action.copy())[0])))
     env_state.load(envs, state)
     return len(inside) == len(outside) and all(map(np.array_equal, inside, outside))
 
 
 def compare_deployment(saved: dict[str, Any], path: Path, now: dict[str, Any]) -> None:
-    if changed := [key for key, x in saved["run"].get("deployment", {}).items() if now.get(key, x) != x]:
+    then, now = (told.get("description", {}) | told for told in (saved["run"].get("deployment", {}), now))
+    changed = [key for key, x in then.items() if key not in ("description", "clips") and now.get(key, x) != x]
+    changed += ["clip"] * any(clip not in then.get("clips", [clip]) for clip in now.get("clips", ()))
+    if changed:
         warnings.warn(f"{path} was trained with another {', '.join(changed)} than the env has now.", stacklevel=1)
 
 

@@ -196,7 +196,7 @@ class Legged(Bodies):
         """What a controller needs beside the policy. The scripts write it into the ONNX file."""
         robot = self.robot
         terms = [{"name": name, "size": size, "meaning": self.sensed[name][2]} for name, size in self.sizes.items()]
-        return {
+        told = {
             "base": self.model.body(robot.root).name,
             "standing_height": round(float(self.floor + self.height), 4),
             "feet": [self.model.body(foot).name for foot in robot.feet],
@@ -216,6 +216,8 @@ class Legged(Bodies):
             "observation_terms": terms,
             "mjcf": standalone_xml(self.description),
         }
+        rest = {key: x for key, x in vars(self.description).items() if key not in (*told, "model", "package")}
+        return told | {"description": rest}
 
 
 def listed(limits: np.ndarray) -> list[float | None]:

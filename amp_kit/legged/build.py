@@ -72,6 +72,7 @@ def standalone_xml(description: Description) -> str:
         body.explicitinertial, body.fullinertia[0] = True, np.nan
     for part in (*spec.sensors, *spec.actuators):
         spec.delete(part)
+    spec.add_key(name="standing", qpos=built.standing)
     spec.meshdir = spec.texturedir = ""
     return spec.to_xml()
 
@@ -81,8 +82,11 @@ def build(description: Description, visuals: bool = False) -> Build:
         spec = read_model(description, visuals)
         floor = find_or_add_floor(spec)
         given = spec.compile()
+        own_speeds = top_speeds(description.model) if description.is_urdf else {}
     except ValueError as error:
         raise KitError(f"MuJoCo cannot load {description.model}: {error}") from None
+    if not spec.geom(floor):  # it was dropped with the visuals
+        raise KitError(f"the floor of {description.model} collides with nothing: give it a conaffinity, or take it out")
     root, joints = find_robot(given)
     check_ground(given, root, spec.geom(floor).id)
     for part in (*spec.bodies, *spec.joints):
@@ -113,9 +117,9 @@ def build(description: Description, visuals: bool = False) -> Build:
     stiffness = description.per_joint("stiffness", names, np.nan_to_num(own_stiffness, nan=holding))
     damping = description.per_joint("damping", names, np.where(np.isnan(own_damping), 0.03 * stiffness, own_damping))
     torque_limit = description.per_joint("torque_limit", names, own_limit)
-    own_speeds, own_armature = {}, given.dof_armature[given.jnt_dofadr[joints]]
+    own_armature = given.dof_armature[given.jnt_dofadr[joints]]
     if description.is_urdf:
-        own_speeds, own_armature = top_speeds(description.model), ARMATURE * np.minimum(torque_limit, holding)
+        own_armature = ARMATURE * np.minimum(torque_limit, holding)
         for pair in np.unique(np.sort(given.geom_bodyid[posed.contact.geom]), axis=0):
             if pair.all():  # a URDF's shapes often overlap around a joint
                 spec.add_exclude(bodyname1=spec.bodies[pair[0]].name, bodyname2=spec.bodies[pair[1]].name)

@@ -140,7 +140,10 @@ _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "rewards": (lambda x: isinstance(x, dict) and all(map(_number, x.values())), "a table of weights"),
     "forward sideways turn": (_range(-1e3), "a number or [low, high]"),
     "standing single_axis": (lambda x: _number(x, 0) and x <= 1, "a share, from 0 to 1"),
-    "cadence": (lambda x: _number(x, 0) and x <= 10, "cycles a second, up to 10, or 0 for no clock"),
+    "cadence": (
+        lambda x: _number(x, 0) and (x == 0 or 0.1 <= x <= 10),
+        "cycles a second, 0.1 to 10, or 0 for no clock",
+    ),
     "lift": (lambda x: _number(x, 1e-3), "metres, 0.001 or more"),
     "terrain": (_terrain, "a table of rough, slope or steps, each from 0 up to 1, such as {steps = 0.08}"),
     "height_scan": (lambda x: x in ("critic", "actor", "none"), '"critic", "actor" or "none"'),

@@ -18,6 +18,7 @@ class Practice:
         self.dt, self.confidence = dt, 0.0
         self.width, self.run_up, self.length = (max(1, round(seconds / dt)) for seconds in (BIN, RUN_UP, LENGTH))
         self.owner = np.repeat(np.arange(len(spans)), spans[:, 2] + 1 - spans[:, 0])  # each frame's routine
+        self.length = self.length if share else len(self.owner)  # from the stand alone, the end would never be seen
         self.bins = np.arange(len(self.owner)) // self.width
         self.steps, self.failures = np.zeros((2, self.bins[-1] + 1))
         self.chances = (self.weights / np.bincount(self.owner))[self.owner]  # of each frame, were none to fail

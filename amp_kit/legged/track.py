@@ -44,22 +44,24 @@ class Performers(Legged):
         "last_action": (None, 0.0, "the policy's last output; zeros at the start"),
     }
 
-    def __init__(self, num_envs: int, motions: Sequence[str] = (), laps: int = 2, **kwargs: Any) -> None:
+    def __init__(self, num_envs: int, motions: Sequence[str] = (), laps: int | None = None, **kwargs: Any) -> None:
         if not kwargs.keys() & {"description", "model"}:
             kwargs["description"] = HUMANOID
         super().__init__(num_envs, **kwargs)
-        if isinstance(motions, str) or not all(isinstance(path, str) for path in motions):
+        if not isinstance(motions, list | tuple) or not all(isinstance(path, str) for path in motions):
             raise KitError(f"motions is {motions!r}: it must be a list of files")
-        if type(laps) is not int or laps < 1:
+        if laps is not None and (type(laps) is not int or laps < 1):
             raise KitError(f"laps is {laps!r}: it must be a whole number, 1 or more")
-        model, robot, self.laps = self.model, self.robot, laps
+        model, robot, self.laps = self.model, self.robot, laps or 2
         self.marks = np.searchsorted(self.bodies, [robot.root, *robot.feet])  # among the bodies
         self.clips = [read_clip(path, model, self.dt) for path in motions]
-        if (total := sum(len(clip.qpos) * (laps if clip.loops else 1) for clip in self.clips)) > MAX_FRAMES:
+        if laps and self.clips and not any(clip.loops for clip in self.clips):
+            raise KitError("laps is for a clip that loops, and none of these does: convert it with --loop")
+        if (total := sum(len(clip.qpos) * (self.laps if clip.loops else 1) for clip in self.clips)) > MAX_FRAMES:
             raise KitError(f"the clips and their laps last {total:,} steps, and may last {MAX_FRAMES:,}")
 
         standing = Clip("", np.tile(robot.standing, (2, 1)), False)  # `convert` needs the robot before there is a clip
-        routines = [routine_for(self, clip, laps) for clip in self.clips or [standing]]
+        routines = [routine_for(self, clip, self.laps) for clip in self.clips or [standing]]
         self.routine = Routine(*map(np.concatenate, zip(*routines, strict=True)))
         lengths = np.array([len(routine.time) for routine in routines])
         starts = lengths.cumsum() - lengths
@@ -95,7 +97,8 @@ class Performers(Legged):
             frame = self.practice.draw(rng)
             goal = min(frame + self.practice.length, self.spans[self.practice.owner[frame], 2])
         else:
-            frame, goal = self.trial or self.spans[rng.integers(len(self.spans)), ::2]
+            clip = copy if self.num_envs >= len(self.spans) else rng.integers(len(self.spans))  # none is left out
+            frame, goal = self.trial or self.spans[clip % len(self.spans), ::2]
         self.frame[copy], self.goal[copy] = frame, goal
         self.put(copy, self.randomize(copy, rng, self.routine.qpos[frame]), self.routine.qvel[frame])
         self.centre_velocity[copy] = self.routine.travel[frame]
@@ -189,11 +192,13 @@ class Performers(Legged):
 
     @property
     def deployment(self) -> dict[str, Any]:
-        clips = []
-        for clip, (start, first, last) in zip(self.clips, self.spans.tolist(), strict=False):
+        clips, stems = [], [Path(clip.name).stem for clip in self.clips]
+        names = [stem if stems.count(stem) == 1 else f"{stem}-{i}" for i, stem in enumerate(stems, start=1)]
+        for name, clip, (start, first, last) in zip(names, self.clips, self.spans.tolist(), strict=False):
             part = Routine(*(table[start : last + 1] for table in self.routine))
             laps = self.laps if clip.loops else 1
             tables = dict(
+                height=part.places[:, 0, 2] - self.floor,
                 orientation=part.qpos[:, base_columns(self.model)[1]],
                 spin=part.qvel[:, self.angular],
                 pose=part.qpos[:, self.columns],
@@ -202,9 +207,9 @@ class Performers(Legged):
                 torque=part.torque,
                 cue=part.cue,
             )
-            about = dict(name=Path(clip.name).stem, frames=len(part.time), loops=clip.loops, laps=laps)
+            about = dict(name=name, frames=len(part.time), loops=clip.loops, laps=laps)
             about |= dict(first=first - start, last=first - start + len(clip.qpos) - 1)
-            clips.append(about | {name: as_text(table) for name, table in tables.items()})
+            clips.append(about | {key: as_text(table) for key, table in tables.items()})
         return super().deployment | {"clips": clips}
 
 

@@ -41,6 +41,8 @@ def read_urdf(path: str, visuals: bool) -> mujoco.MjSpec:
     ElementTree.SubElement(ElementTree.SubElement(robot, "mujoco"), "compiler", options)
 
     spec = mujoco.MjSpec.from_string(ElementTree.tostring(robot, "unicode"))
+    if not spec.worldbody.first_body():
+        raise ValueError("it has no link but the world")
     if not any(joint.type == mujoco.mjtJoint.mjJNT_FREE for joint in spec.joints):
         spec.worldbody.first_body().add_freejoint(name="floating_base")
     for geom in spec.geoms:
@@ -53,5 +55,5 @@ def read_urdf(path: str, visuals: bool) -> mujoco.MjSpec:
 def top_speeds(path: str) -> dict[str, float]:
     """MuJoCo reads a joint's `effort`, and not its `velocity`."""
     limits = {joint.get("name", ""): joint.find("limit") for joint in parse(path).iterfind("joint")}
-    speeds = {name: float(limit.get("velocity", 0)) for name, limit in limits.items() if limit is not None}
+    speeds = {name: float(limit.get("velocity") or 0) for name, limit in limits.items() if limit is not None}
     return {name: speed for name, speed in speeds.items() if speed > 0}

@@ -6,15 +6,17 @@ import shutil
 from pathlib import Path
 
 import gymnasium as gym
+import mujoco
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-from dog_clips import DOG, robots, write_walk
+from dog_clips import DOG, hold, robots, write_walk
 from harness import ROOT
 
 from amp_kit.__main__ import main as kit
 from amp_kit.legged.gait import Stride
+from ppo_kit.errors import KitError
 
 
 def test_a_hand_written_env_goes_from_a_pickle_to_an_exported_policy(amp, capsys, monkeypatch):
@@ -89,6 +91,61 @@ def test_an_export_has_the_gains_of_training_even_after_the_description_is_edite
         kit(["score", "--checkpoint", "run/latest.pt", "--episodes", "1", "--seconds", "1"])
     with pytest.warns(UserWarning, match="trained with another stiffness"):
         amp.train(**dog, total_timesteps=128)
+
+
+def test_a_resumed_run_names_each_key_of_its_description_that_was_edited(amp, dog):
+    amp.train(**dog)
+    Path("dog.toml").write_text("mass = 2\n" + Path("dog.toml").read_text() + "[rewards]\nspeed = 0")
+    with pytest.warns(UserWarning, match="trained with another rewards, mass than"):
+        amp.train(**dog, total_timesteps=128)
+
+
+def test_the_deployed_robot_starts_and_falls_as_the_trained_one_does():
+    deployed = runpy.run_path(str(ROOT / "examples" / "deploy.py"))["Robot"]
+    spec = mujoco.MjSpec.from_file(str(ROOT / "examples" / "dog" / "dog.xml"))
+    spec.geom("floor").size = [2, 2, 0.1]
+    spec.delete(spec.actuators[-1])
+    spec.add_key(qpos=[0, 0, 1, 1, 0, 0, 0, *[0.7, -1.4] * 4])
+    Path("lame.xml").write_text(spec.to_xml())
+    envs = robots(1, model="lame.xml", randomize=False, torque_limit=0.5)
+    robot = deployed(envs.deployment, None, envs.model.opt.timestep)
+    np.testing.assert_allclose(robot.data.qpos, envs.data.qpos[0], atol=1e-3)
+    robot.base.qpos[0] = 3  # beyond where the floor is drawn
+    ours = [terminated[0] for _, _, terminated, *_ in hold(envs, 50)].index(True)
+    theirs = [robot.hold(envs.default_pose) or robot.is_down() for _ in range(50)].index(True)
+    assert ours > 3 and abs(ours - theirs) <= 1
+
+
+def test_a_floor_that_is_only_drawn_is_refused():
+    text = (ROOT / "examples" / "dog" / "dog.xml").read_text()
+    Path("drawn.xml").write_text(text.replace('material="floor" conaffinity="1"', ""))
+    with pytest.raises(KitError, match="collides with nothing"):
+        robots(model="drawn.xml")
+
+
+def test_deployment_names_a_mistake(fast):
+    fast.train(**on_the_dog(), export="dog.onnx")
+    drive = runpy.run_path(str(ROOT / "examples" / "deploy.py"))["drive"]
+    Path("other.xml").write_text("<mujoco/>")
+    for wrong, words in [
+        (dict(policy="other.xml"), "no ONNX file"),
+        (dict(mjcf="gone.xml"), "gone.xml is no MJCF"),
+        (dict(mjcf="other.xml"), "front_left_hip"),
+        (dict(physics_step=0), "above 0"),
+        (dict(seconds=-1), "above 0"),
+        (dict(command=[np.nan, 0, 0]), "finite"),
+    ]:
+        with pytest.raises(SystemExit, match=words):
+            drive(**dict(policy="dog.onnx") | wrong)
+
+
+def test_a_wrapper_that_clips_only_large_actions_is_not_exported_as_if_it_were_not_there(fast, monkeypatch):
+    wrapper = "class Tame(gym.ActionWrapper):\n    def action(self, action):\n        return action.clip(-1, 1)"
+    Path("taming.py").write_text("import gymnasium as gym\n" + wrapper)
+    monkeypatch.syspath_prepend(".")
+    with pytest.warns(UserWarning, match="the export lacks the robot's gains"):
+        fast.train(**on_the_dog(), env_wrappers='{"taming:Tame": {}}', export="dog.onnx")
+    assert "stiffness" not in metadata("dog.onnx")
 
 
 def score(capsys, *flags):

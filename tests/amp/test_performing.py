@@ -87,6 +87,34 @@ def test_a_run_ends_soon_after_it_has_learned_and_stays_ended(amp, capsys):
     assert "is finished" in capsys.readouterr().out
 
 
+def test_easy_clips_do_not_end_a_run_that_fails_another(amp, capsys):
+    def fly(qpos):
+        qpos[25:, 2] += 0.2
+
+    clips = [write_clip(), write_clip("second.npz"), write_clip("flight.npz", edit=fly)]
+    train(amp, "--eval-interval", "2", "--eval-episodes", "3", motions=clips, steps=192)
+    assert curves()["eval/success_rate"][0][1] == pytest.approx(2 / 3) and summary()["global_step"] == 192
+    assert "It has learned" not in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("error:.*trained with another")
+def test_one_of_several_weighted_clips_is_evaluated_and_scored_by_its_mean_action(amp, capsys):
+    train(amp, "--motion-weights", "2", "1", "--eval-sample", motions=[write_clip(), write_clip("long.npz", seconds=2)])
+    amp.main(["--checkpoint", "run/latest.pt", "--evaluate", "--no-eval-sample", "--motions", "long.npz"])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["episodic_length"] > 280
+    assert score(capsys, "--motions", "long.npz") == score(capsys, "--motions", "long.npz", "--seed", "5")
+    with pytest.warns(UserWarning, match="trained with another clip"):
+        score(capsys, "--motions", write_clip("new.npz", turn=1.0))
+
+
+def test_deployment_fails_where_the_robot_stays_under_the_clip(amp):
+    def fly(qpos):
+        qpos[25:35, 2] += 0.2
+
+    train(amp, "--export", "dog.onnx", motions=[write_clip(edit=fly)])
+    assert drive("dog.onnx")["fell"] and 1.6 < drive("dog.onnx")["seconds"] < 2.4
+
+
 def test_a_run_ends_soon_after_it_stops_improving(amp, capsys):
     def fly(qpos):
         qpos[5:, 2] += 0.2

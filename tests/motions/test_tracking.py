@@ -252,6 +252,25 @@ def test_both_tasks_weigh_and_log_reward_terms_and_draw_dynamics(env_id):
     assert (envs.dynamics[0] != envs.dynamics[1]).all()
 
 
+def test_laps_are_refused_where_no_clip_loops(trot):
+    with pytest.raises(KitError, match="convert it with --loop"):
+        performers(write_clip(), laps=3)
+    assert [clip["laps"] for clip in performers(write_clip(), trot, laps=3).deployment["clips"]] == [1, 3]
+
+
+def test_a_batch_performs_each_clip_equally_often_and_exports_each_under_a_name_of_its_own(trot):
+    envs = performers(write_clip(), trot, write_clip(), count=6)
+    assert envs.frame.tolist() == envs.spans[:, 0].tolist() * 2
+    assert [clip["name"] for clip in envs.deployment["clips"]] == ["bow-1", "trot", "bow-3"]
+
+
+def test_practice_that_always_starts_from_the_stand_reaches_the_end(trot):
+    envs = performers(trot)
+    envs.practise(0, ())
+    envs.reset(seed=0)
+    assert envs.goal[0] == envs.spans[0, 2] > 5 / envs.dt
+
+
 def test_a_description_may_hold_keys_for_one_task_alone(tmp_path):
     model = str(ROOT / "examples" / "dog" / "dog.xml")
     (tmp_path / "two.toml").write_text(f"model = '{model}'\nstiffness = 30\n[track.stiffness]\n'*_knee' = 50")
@@ -268,6 +287,7 @@ def test_a_description_may_hold_keys_for_one_task_alone(tmp_path):
         ({"laps": 0}, "1 or more"),
         ({"laps": 10**9}, "may last 200,000"),
         ({"motions": "trot.npz"}, "a list of files"),
+        ({"motions": 5}, "a list of files"),
         ({"motions": []}, "--motions"),
         ({"motions": ["gone.npz"]}, "gone.npz"),
     ],

@@ -83,7 +83,8 @@ def test_a_broken_urdf_is_refused_with_the_cause():
     with pytest.raises(KitError, match=r"the collision mesh package://table_description/meshes/hull\.stl is not near"):
         robots(**write_urdf(collision="hull.stl"))
     Path("cut.urdf").write_text('<robot name="cut">\n<link')
-    for model, words in (("cut.urdf", "line 2"), ("none.urdf", "No such file")):
+    Path("bare.urdf").write_text('<robot name="bare"><link name="world"/></robot>')
+    for model, words in (("cut.urdf", "line 2"), ("bare.urdf", "no link"), ("none.urdf", "No such file")):
         with pytest.raises(KitError, match=words):
             robots(description=None, model=model)
 
