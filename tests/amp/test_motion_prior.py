@@ -266,7 +266,9 @@ def test_a_saturated_discriminator_names_the_feature_that_is_off(amp):
             **flags,
             total_timesteps=32 * 110,
             update_epochs=1,
-            disc_learning_rate=0.01,
+            learning_rate=0.0,  # a policy that learns may come nearer by luck
+            desired_kl=None,
+            disc_learning_rate=0.003,
             disc_batch_size=32,
             disc_replay_size=100,
         )
